@@ -169,6 +169,9 @@ void dispatch_rpc(struct session *session, const Colld__Rpc *rpc)
     case COLLD__RPC__BODY_RESTORE:
         memory_restore(session, rpc->id, rpc->restore);
         break;
+    case COLLD__RPC__BODY_DEPOSIT:
+        memory_deposit(session, rpc->id);
+        break;
     case COLLD__RPC__BODY_IMPORT:
         memory_import(session, rpc->id, rpc->import);
         break;

@@ -59,6 +59,8 @@ static int device_current(void)
     return CALL(context_device, &device) ? -1 : device;
 }
 
+#include "gpu/cuda_virtual.h"
+
 static _Atomic(api_context) retained[API_MAX_DEVICES];
 
 static int primary_context(int device, api_context *context)
@@ -150,7 +152,8 @@ static void pointer_describe(const void *pointer, struct gpu_pointer *descriptio
         return;
     if (managed || type == CUDA_MEMORY_DEVICE) {
         found.memory = managed ? GPU_MEMORY_MANAGED : GPU_MEMORY_DEVICE;
-        found.exportable = exportable && !managed;
+        found.is_virtual = !exportable && !managed && virtual_is_exportable(&found);
+        found.exportable = (exportable && !managed) || found.is_virtual;
         *description = found;
     } else if (type == CUDA_MEMORY_HOST) {
         description->memory = GPU_MEMORY_PINNED;
@@ -265,6 +268,10 @@ static struct gpu_driver driver = {
     .memory_alloc_coherent = memory_alloc,
     .memory_open_to_nics = memory_open_to_nics,
     .flush_nic_writes = flush_nic_writes,
+    .virtual_alloc = virtual_alloc,
+    .virtual_export = virtual_export,
+    .virtual_import = virtual_import,
+    .virtual_unmap = virtual_unmap,
     .stream_copy = stream_copy,
     .stream_upload = stream_upload,
     .stream_write32 = stream_write32,

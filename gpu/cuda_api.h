@@ -7,6 +7,7 @@ enum {
     CUDA_DEVICE_PROCESSORS = 16,
     CUDA_DEVICE_MAJOR = 75,
     CUDA_DEVICE_MINOR = 76,
+    CUDA_DEVICE_VIRTUAL_FOR_NICS = 110,
     CUDA_DEVICE_FLUSH_OPTIONS = 117,
     CUDA_DEVICE_WRITES_ORDERING = 118,
     CUDA_DEVICE_MPS_ENABLED = 133,
@@ -18,10 +19,16 @@ enum {
     CUDA_POINTER_IS_EXPORTABLE = 10,
     CUDA_POINTER_RANGE_START = 11,
     CUDA_POINTER_RANGE_SIZE = 12,
+    CUDA_POINTER_HANDLE_TYPES = 14,
+    CUDA_POINTER_MAPPING_SIZE = 18,
     CUDA_MEMORY_HOST = 1,
     CUDA_MEMORY_DEVICE = 2,
     CUDA_MEMORY_ANY = 4,
     CUDA_IPC_LAZY_PEER_ACCESS = 1,
+    CUDA_PHYSICAL_PINNED = 1,
+    CUDA_LOCATION_DEVICE = 1,
+    CUDA_ACCESS_READ_WRITE = 3,
+    CUDA_HANDLE_FD = 1,
     CUDA_FLUSH_BY_HOST = 1,
     CUDA_FLUSH_CURRENT_CONTEXT = 0,
     CUDA_FLUSH_TO_OWNER = 100,
@@ -54,7 +61,26 @@ struct cuda_launch {
     unsigned attribute_count;
 };
 
+struct cuda_location {
+    int type, device;
+};
+
+struct cuda_physical_properties {
+    int type, handle_types;
+    struct cuda_location location;
+    void *windows_only;
+    unsigned char compression, for_nics, rest[6];
+};
+
+struct cuda_access {
+    struct cuda_location location;
+    int flags;
+};
+
 #ifndef API_VENDOR_TYPES
+typedef struct cuda_physical_properties api_physical_properties;
+typedef struct cuda_access api_access;
+typedef int api_handle_type;
 typedef struct cuda_launch api_launch;
 typedef struct cuda_rows api_rows;
 typedef int api_flush_target, api_flush_scope;
@@ -76,6 +102,21 @@ struct cuda_api {
                                      void **values, api_address address);
     api_result (*pointer_set)(const void *value, api_pointer_attribute, api_address address);
     api_result (*flush_nic_writes)(api_flush_target, api_flush_scope);
+    api_result (*physical_create)(unsigned long long *physical, size_t bytes,
+                                  const api_physical_properties *, unsigned long long flags);
+    api_result (*physical_release)(unsigned long long physical);
+    api_result (*address_reserve)(api_address *address, size_t bytes, size_t alignment,
+                                  api_address hint, unsigned long long flags);
+    api_result (*address_free)(api_address address, size_t bytes);
+    api_result (*address_map)(api_address address, size_t bytes, size_t offset,
+                              unsigned long long physical, unsigned long long flags);
+    api_result (*address_unmap)(api_address address, size_t bytes);
+    api_result (*address_allow)(api_address address, size_t bytes, const api_access *,
+                                size_t count);
+    api_result (*physical_retain)(unsigned long long *physical, void *address);
+    api_result (*physical_export)(void *fd, unsigned long long physical, api_handle_type,
+                                  unsigned long long flags);
+    api_result (*physical_import)(unsigned long long *physical, void *fd, api_handle_type);
     api_result (*stream_context)(api_stream, api_context *context);
     api_result (*stream_copy)(api_address to, api_address from, size_t bytes, api_stream);
     api_result (*stream_copy_rows)(const api_rows *rows, api_stream);
@@ -122,6 +163,16 @@ struct cuda_api {
     X(ipc_export, cuIpcGetMemHandle)                                                               \
     X(ipc_open, cuIpcOpenMemHandle_v2)                                                             \
     X(ipc_close, cuIpcCloseMemHandle)                                                              \
+    X(physical_create, cuMemCreate)                                                                \
+    X(physical_release, cuMemRelease)                                                              \
+    X(address_reserve, cuMemAddressReserve)                                                        \
+    X(address_free, cuMemAddressFree)                                                              \
+    X(address_map, cuMemMap)                                                                       \
+    X(address_unmap, cuMemUnmap)                                                                   \
+    X(address_allow, cuMemSetAccess)                                                               \
+    X(physical_retain, cuMemRetainAllocationHandle)                                                \
+    X(physical_export, cuMemExportToShareableHandle)                                               \
+    X(physical_import, cuMemImportFromShareableHandle)                                             \
     X(stream_create, cuStreamCreate)                                                               \
     X(stream_destroy, cuStreamDestroy_v2)                                                          \
     X(stream_query, cuStreamQuery)                                                                 \

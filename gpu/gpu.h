@@ -44,7 +44,8 @@ struct gpu_pointer {
     char *base;
     size_t bytes;
     uint64_t id;     /* never repeats in a process, unlike the address */
-    bool exportable; /* ipc_export() takes it; on HIP, it may still refuse */
+    bool exportable; /* ipc_export() takes it, or virtual_export(); either may still refuse */
+    bool is_virtual; /* so it is the latter */
 };
 
 /* What enter() replaced. */
@@ -105,6 +106,18 @@ struct gpu_driver {
     /* *bytes is the size that the driver reports, not one that the exporter claims. */
     int (*ipc_open)(const uint8_t handle[GPU_HANDLE_BYTES], void **base, size_t *bytes);
     int (*ipc_close)(void *base);
+    /*
+     * memory_free(), host_unregister() and ipc_close() wait for all of the process's streams, and
+     * hold up its launches meanwhile. CUDA's virtual memory is unmapped at once, whatever uses it.
+     * It comes in whole pages of 2 MiB, and is shared through a descriptor, which keeps it alive.
+     * An allocation is for all devices, and that fails unless all reach the current one: a plain
+     * copy could not move it between them. All four are NULL on HIP.
+     */
+    int (*virtual_alloc)(size_t bytes, void **pointer);
+    int (*virtual_export)(void *base, int *fd);
+    /* The driver refuses any size but the true one. */
+    int (*virtual_import)(int fd, size_t bytes, bool for_all_devices, void **base);
+    int (*virtual_unmap)(void *base, size_t bytes);
 
     int (*stream_create)(void **stream); /* does not synchronize with the default stream */
     int (*stream_destroy)(void *stream);

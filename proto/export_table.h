@@ -12,6 +12,8 @@ struct export_entry {
     /* Odd while it is exported. It changes before and after the rest does, as in a seqlock. */
     _Atomic uint32_t generation;
     _Atomic uint64_t address; /* for members in the same process */
+    /* Virtual memory is fetched from the daemon, where it is a deposit. The rest has a handle. */
+    _Atomic uint64_t region, bytes;
     _Atomic uint64_t handle[EXPORT_HANDLE_WORDS];
 };
 

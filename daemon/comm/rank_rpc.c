@@ -96,7 +96,7 @@ void rank_rpc_map_peer(struct session *session, uint64_t rpc_id, const Colld__Ma
     if (rank_map && map->member < rank_map->shm.members)
         region = region_find(map->region, rank_map->owners[map->member]);
     if (region && region->fd >= 0)
-        memory_reply(session, rpc_id, region);
+        memory_reply(session, rpc_id, region, true);
     else if (rank_map && map->member < rank_map->shm.members &&
              reattach_awaits(membership->communicator, map->member))
         session_refuse(session, rpc_id,

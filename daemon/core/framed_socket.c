@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #define READ_BYTES (4 * KIB)
 /* Limited, so that one busy socket cannot starve the others. */
@@ -19,6 +20,7 @@
 /* So much is never refused, so that a user who has reached a limit can be told. */
 #define FREE_BYTES (16 * KIB)
 #define FREE_FDS 8
+#define NVIDIA_MAJOR 195
 
 struct unsent {
     struct list node;
@@ -36,10 +38,10 @@ struct framed_socket {
     size_t frame_limit;
     uint8_t *input;
     size_t input_used, input_room;
-    int fds[FRAME_MAX_FDS]; /* of the frame that is being read */
+    int fds[FRAME_MAX_FDS]; /* of the last frame in the input */
     struct list unsent;
     size_t unsent_cost;
-    bool paused, takes_memfds;
+    bool paused, handles_last;
     struct account *account;
     struct charge for_bytes, for_fds;
 };
@@ -157,17 +159,69 @@ static void framed_socket_lose(struct framed_socket *framed, const char *why)
 int framed_socket_take_fd(struct framed_socket *framed)
 {
     int fd = -1;
-    for (int i = 0; fd < 0 && i < FRAME_MAX_FDS; i++) {
+    for (int i = 0; framed->handles_last && fd < 0 && i < FRAME_MAX_FDS; i++) {
         fd = framed->fds[i];
         framed->fds[i] = -1;
     }
     return fd;
 }
 
+struct stray_fd {
+    int fd;
+    struct charge charge;
+};
+
+static void *stray_fd_close(void *argument)
+{
+    CLEANUP(free_pointer) struct stray_fd *stray = argument;
+    close(stray->fd);
+    charge_refund(&stray->charge);
+    return NULL;
+}
+
+/* Closing a client's file may wait for the client, as with FUSE. That costs it a connection. */
+static void framed_socket_reject_fd(struct framed_socket *framed, int *fd)
+{
+    pthread_t thread;
+    struct stray_fd *stray = calloc(1, sizeof *stray);
+    framed_socket_break(framed, "it sent a descriptor that colld does not take");
+    if (stray) {
+        stray->fd = *fd;
+        if (framed->account)
+            charge_adopt(&stray->charge, framed->account, QUOTA_CONNECTIONS, 1);
+        if (thread_start(&thread, "colld-close", stray_fd_close, stray))
+            stray_fd_close(stray);
+        else
+            pthread_detach(thread);
+        *fd = -1;
+    }
+}
+
+static bool fd_is_memfd(int fd)
+{
+    return fcntl(fd, F_GET_SEALS) >= 0;
+}
+
+/* fstat() could wait for a client's FUSE. */
+static bool fd_is_of_gpu(int fd)
+{
+    struct statx status;
+    return !statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &status) &&
+           S_ISCHR(status.stx_mode) && status.stx_rdev_major == NVIDIA_MAJOR;
+}
+
+int framed_socket_take_memfd(struct framed_socket *framed)
+{
+    return fd_is_memfd(framed->fds[0]) ? framed_socket_take_fd(framed) : -1;
+}
+
 static void framed_socket_drop_fds(struct framed_socket *framed)
 {
-    for (int i = 0; i < FRAME_MAX_FDS; i++)
+    for (int i = 0; i < FRAME_MAX_FDS; i++) {
+        if (framed->fds[i] >= 0 && framed->handler->fds != FDS_ANY && !fd_is_memfd(framed->fds[i]))
+            framed_socket_reject_fd(framed, &framed->fds[i]);
         close_fd(&framed->fds[i]);
+    }
 }
 
 /* Returns the size of the frame that is still incomplete, as far as it is known. */
@@ -195,9 +249,11 @@ static size_t framed_socket_dispatch(struct framed_socket *framed)
             framed_socket_lose(framed, "it sent a malformed message");
             return 0;
         }
+        framed->handles_last = done + size == framed->input_used;
         framed->handler->message(framed->context, message);
         protobuf_c_message_free_unpacked(message, NULL);
-        framed_socket_drop_fds(framed);
+        if (framed->handles_last)
+            framed_socket_drop_fds(framed);
         done += size;
         size = 0;
     }
@@ -206,47 +262,21 @@ static size_t framed_socket_dispatch(struct framed_socket *framed)
     return size;
 }
 
-struct stray_fd {
-    int fd;
-    struct charge charge;
-};
-
-static void *stray_fd_close(void *argument)
-{
-    CLEANUP(free_pointer) struct stray_fd *stray = argument;
-    close(stray->fd);
-    charge_refund(&stray->charge);
-    return NULL;
-}
-
-/* Closing a client's file may wait for the client, as with FUSE. That costs it a connection. */
-static void framed_socket_reject_fd(struct framed_socket *framed, int *fd)
-{
-    pthread_t thread;
-    struct stray_fd *stray = calloc(1, sizeof *stray);
-    framed->broken = "it sent a descriptor that is not of shared memory";
-    if (stray) {
-        stray->fd = *fd;
-        if (framed->account)
-            charge_adopt(&stray->charge, framed->account, QUOTA_CONNECTIONS, 1);
-        if (thread_start(&thread, "colld-close", stray_fd_close, stray))
-            stray_fd_close(stray);
-        else
-            pthread_detach(thread);
-        *fd = -1;
-    }
-}
-
-/* Where descriptors may come, it reads no further than the current frame, whose they then are. */
+/*
+ * The kernel ends a read in the frame that brings descriptors; see unix(7). Later reads stop at
+ * that frame's end, so it stays the last in the input.
+ */
 static ssize_t framed_socket_receive(struct framed_socket *framed)
 {
-    size_t used = framed->input_used, end = FRAME_HEADER_BYTES;
-    if (!framed->handler->takes_fds && !framed->takes_memfds)
-        return recv(framed->socket, framed->input + used, framed->input_room - used, MSG_DONTWAIT);
-    end += used < FRAME_HEADER_BYTES ? 0 : frame_payload_size(framed->input);
+    size_t used = framed->input_used, end = framed->input_room;
+    if (framed->handler->fds == FDS_NONE)
+        return recv(framed->socket, framed->input + used, end - used, MSG_DONTWAIT);
+    if (framed->fds[0] >= 0)
+        end = FRAME_HEADER_BYTES +
+              (used < FRAME_HEADER_BYTES ? 0 : frame_payload_size(framed->input));
     ssize_t got = frame_receive(framed->socket, framed->input + used, end - used, framed->fds);
-    for (int i = 0; got > 0 && framed->takes_memfds && i < FRAME_MAX_FDS; i++)
-        if (framed->fds[i] >= 0 && fcntl(framed->fds[i], F_GET_SEALS) < 0)
+    for (int i = 0; got > 0 && framed->handler->fds != FDS_ANY && i < FRAME_MAX_FDS; i++)
+        if (framed->fds[i] >= 0 && !fd_is_memfd(framed->fds[i]) && !fd_is_of_gpu(framed->fds[i]))
             framed_socket_reject_fd(framed, &framed->fds[i]);
     return got;
 }
@@ -368,11 +398,6 @@ void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes)
     framed->frame_limit = frame_bytes;
 }
 
-void framed_socket_allow_memfds(struct framed_socket *framed)
-{
-    framed->takes_memfds = true;
-}
-
 void framed_socket_charge(struct framed_socket *framed, struct account *account)
 {
     framed->account = account;
@@ -388,7 +413,6 @@ static void on_closed(uv_handle_t *handle)
     struct framed_socket *framed = CONTAINER_OF(handle, struct framed_socket, poll);
     list_for_each(struct unsent, unsent, &framed->unsent, node)
         unsent_free(framed, unsent);
-    framed_socket_drop_fds(framed);
     charge_refund(&framed->for_bytes);
     charge_refund(&framed->for_fds);
     free(framed->input);
@@ -399,6 +423,7 @@ void framed_socket_close(struct framed_socket *framed)
 {
     if (!framed)
         return;
+    framed_socket_drop_fds(framed);
     framed->handler = NULL;
     uv_close((uv_handle_t *)&framed->poll, on_closed);
     close_fd(&framed->socket);

@@ -1,8 +1,7 @@
 /*
  * Sends and receives length-prefixed protobuf messages on a non-blocking stream socket, and queues
- * what cannot be sent yet. It can send file descriptors, but accepts them only from a sibling, and
- * memfds from a client that returns. A
- * session, a control connection or a sibling owns it, and it runs on the control loop.
+ * what cannot be sent yet. File descriptors can travel with them. A session, a control connection
+ * or a sibling owns it, and it runs on the control loop.
  */
 #pragma once
 
@@ -19,7 +18,11 @@ struct framed_socket_handler {
     /* why is NULL if the other end just hung up. The handler must close the connection. */
     void (*lost)(void *context, const char *why);
     size_t most_unsent; /* an end that lets more pile up is cut off */
-    bool takes_fds;
+    /*
+     * Those of memory are memfds and the GPU driver's. Any other ends the connection, as does one
+     * of the driver's that the handler leaves: closing that may take long.
+     */
+    enum { FDS_NONE, FDS_OF_MEMORY, FDS_ANY } fds;
     /* If set, asked before each message. After a no, nothing is read until it is resumed. */
     bool (*admits)(void *context);
 };
@@ -28,8 +31,6 @@ struct framed_socket_handler {
 struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
                                         const struct framed_socket_handler *handler, void *context);
 void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes);
-/* From now on it accepts memfds. Any other descriptor ends the connection. */
-void framed_socket_allow_memfds(struct framed_socket *framed);
 void framed_socket_set_context(struct framed_socket *framed, void *context);
 
 /* From now on the account pays for long messages, and for descriptors that have not been read. */
@@ -61,6 +62,7 @@ int framed_socket_fd(const struct framed_socket *framed);
 
 /* The next descriptor of the message that is being handled, or -1. The caller owns it. */
 int framed_socket_take_fd(struct framed_socket *framed);
+int framed_socket_take_memfd(struct framed_socket *framed); /* the first, if it is one */
 
 /* Sends what the socket takes now, and then drains. */
 void framed_socket_pump(struct framed_socket *framed);

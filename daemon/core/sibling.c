@@ -142,7 +142,7 @@ static struct sibling *sibling_new(int socket)
                                                         .message = on_message,
                                                         .lost = on_lost,
                                                         .most_unsent = 1024 * MIB,
-                                                        .takes_fds = true};
+                                                        .fds = FDS_ANY};
     struct ucred peer;
     struct sibling *sibling = calloc(1, sizeof *sibling);
     if (!sibling || getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) ||

@@ -337,7 +337,10 @@ static void gpu_unmap(struct device *device, struct region *region)
     struct gpu *gpu = gpu_of(device);
     struct gpu_scope scope;
     if (!gpu->driver->enter(gpu->ordinal, &scope)) {
-        (region->is_own ? gpu->driver->memory_free : gpu->driver->ipc_close)(region->base);
+        if (region->is_virtual)
+            gpu->driver->virtual_unmap(region->base, region->bytes);
+        else
+            (region->is_own ? gpu->driver->memory_free : gpu->driver->ipc_close)(region->base);
         gpu->driver->leave(&scope);
     }
     gpu->unmapped = clock_now();
@@ -458,6 +461,11 @@ coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
                         const uint8_t uuid[GPU_UUID_BYTES], const uint8_t handle[GPU_HANDLE_BYTES],
                         struct error *err)
 {
+    CLEANUP(close_fd) int fd = region->fd;
+    region->fd = -1;
+    charge_refund(&region->for_fd);
+    if (region->is_virtual && (fd < 0 || vendor != GPU_CUDA))
+        return error_set(err, COLL_ERR_INVALID, "virtual memory needs a descriptor from CUDA");
     struct gpu *gpu = gpu_get(vendor, uuid, err);
     if (!gpu)
         return err->status;
@@ -467,7 +475,8 @@ coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
     void *base = NULL;
     int error = gpu->driver->enter(gpu->ordinal, &scope);
     if (!error) {
-        error = gpu->driver->ipc_open(handle, &base, &region->bytes);
+        error = region->is_virtual ? gpu->driver->virtual_import(fd, region->bytes, true, &base)
+                                   : gpu->driver->ipc_open(handle, &base, &region->bytes);
         gpu->driver->leave(&scope);
     }
     if (error) {

@@ -71,6 +71,15 @@ struct region *region_find(uint64_t id, uint64_t owner)
     return found;
 }
 
+struct region *region_find_mapped(uint64_t id, uint64_t owner)
+{
+    struct region *region = region_find(id, owner);
+    if (!region || region->device)
+        return region;
+    region_drop(region);
+    return NULL;
+}
+
 static void region_free(struct message *message)
 {
     struct region *region = CONTAINER_OF(message, struct region, release);

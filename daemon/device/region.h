@@ -10,13 +10,14 @@
 #include "daemon/core/quota.h"
 
 struct region {
-    struct device *device; /* NULL until it has memory */
+    struct device *device; /* NULL until it has memory, and for a deposit, which is only its fd */
     char *base;
     size_t bytes;
-    int fd;       /* of host memory */
-    bool discard; /* its owner has freed it */
-    bool is_pool; /* so its owner's peers may read it until their call ends */
-    bool is_own;  /* GPU memory that the daemon has allocated */
+    int fd;          /* of host memory or a deposit; of virtual memory until it is imported */
+    bool discard;    /* its owner has freed it */
+    bool is_pool;    /* so its owner's peers may read it until their call ends */
+    bool is_own;     /* GPU memory that the daemon has allocated */
+    bool is_virtual; /* see gpu/gpu.h */
 
     uint64_t id, owner;
     struct hash_node in_table;
@@ -40,6 +41,7 @@ void region_withdraw(struct region *region);
 
 /* Returns it held, or NULL if that owner has none with the id. */
 struct region *region_find(uint64_t id, uint64_t owner);
+struct region *region_find_mapped(uint64_t id, uint64_t owner); /* so not a deposit */
 
 /* The last to let go has it unmapped on the worker thread. Takes NULL. */
 void region_drop(struct region *region);

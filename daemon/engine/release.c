@@ -21,7 +21,7 @@ static void member_begin_poison(struct member *member, uint32_t sync_point)
     memcpy(&request, shared, sizeof request);
     atomic_signal_fence(memory_order_seq_cst); /* From here on, only the copy is read. */
     struct region *region =
-        region_find(request.region, member->comm->rank_map->owners[member->index]);
+        region_find_mapped(request.region, member->comm->rank_map->owners[member->index]);
     if (!region) {
         atomic_store(&shared->state, POISON_REFUSED);
         return;

@@ -8,28 +8,34 @@
 
 #include <string.h>
 
-void memory_reply(struct session *session, uint64_t rpc_id, const struct region *region)
+void memory_reply(struct session *session, uint64_t rpc_id, const struct region *region,
+                  bool with_fd)
 {
     Colld__Region body = COLLD__REGION__INIT;
     body.id = region->id;
     body.bytes = region->bytes;
-    body.concurrent = region->device != &host_device && gpu_device_info(region->device)->concurrent;
+    body.concurrent = region->device && region->device != &host_device &&
+                      gpu_device_info(region->device)->concurrent;
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_REGION;
     reply.region = &body;
-    session_reply(session, rpc_id, &reply, &region->fd, region->fd >= 0);
+    session_reply(session, rpc_id, &reply, &region->fd, with_fd);
 }
 
-/* Returns a new region, charged to the user's quota of regions, or NULL. */
-static struct region *region_for(struct session *session, struct error *err)
+/* Returns a new region, charged to the user's quota, or NULL. It takes the descriptor, if any. */
+static struct region *region_for(struct session *session, int fd, struct error *err)
 {
-    if (session->region_count >= MAX_REGIONS) {
-        error_format(err, COLL_ERR_LIMIT, "a client may share at most %d allocations", MAX_REGIONS);
-        return NULL;
-    }
     *err = out_of_memory;
     struct region *region = region_new(session->id);
-    if (!region || !charge_take(&region->for_itself, session->account, QUOTA_REGIONS, 1, err))
+    if (!region) {
+        close_fd(&fd);
+        return NULL;
+    }
+    region->fd = fd;
+    if (session->region_count >= MAX_REGIONS)
+        error_format(err, COLL_ERR_LIMIT, "a client may share at most %d allocations", MAX_REGIONS);
+    else if (!charge_take(&region->for_itself, session->account, QUOTA_REGIONS, 1, err) &&
+             (fd < 0 || !charge_take(&region->for_fd, session->account, QUOTA_DESCRIPTORS, 1, err)))
         return region;
     region_drop(region);
     return NULL;
@@ -46,7 +52,7 @@ static void memory_conclude(struct session *session, uint64_t rpc_id, struct reg
     }
     list_append(&session->regions, &region->of_owner);
     session->region_count++;
-    memory_reply(session, rpc_id, region);
+    memory_reply(session, rpc_id, region, region->device == &host_device);
 }
 
 /* It takes *fd, unless it fails early. Without one, the memory is new. */
@@ -63,13 +69,11 @@ static struct region *region_allocate(struct session *session, uint64_t bytes, i
             (unsigned long long)bytes, (unsigned long long)used, (unsigned long long)limit);
         return NULL;
     }
-    struct region *region = region_for(session, err);
-    if (region && fd) {
-        region->fd = *fd;
+    struct region *region = region_for(session, fd ? *fd : -1, err);
+    if (fd)
         *fd = -1;
-    }
     if (!region ||
-        (!charge_take(&region->for_fd, session->account, QUOTA_DESCRIPTORS, 1, err) &&
+        ((fd || !charge_take(&region->for_fd, session->account, QUOTA_DESCRIPTORS, 1, err)) &&
          !charge_take(&region->for_mapping, session->account, QUOTA_MAPPINGS, 1, err) &&
          !host_allocate(region, max_u64(bytes, 1), err) &&
          !charge_take(&region->for_bytes, session->account, QUOTA_HOST_MEMORY, region->bytes, err)))
@@ -116,7 +120,7 @@ void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allo
 void memory_restore(struct session *session, uint64_t rpc_id, const Colld__Region *message)
 {
     struct error err = {COLL_ERR_INVALID, "the region lacks its memfd, or its id is not free"};
-    CLEANUP(close_fd) int fd = framed_socket_take_fd(session->connection);
+    CLEANUP(close_fd) int fd = framed_socket_take_memfd(session->connection);
     struct region *known = region_find(message->id, session->id), *region = NULL;
     if (fd >= 0 && !known && message->id < clock_now())
         region = region_allocate(session, message->bytes, &fd, &err);
@@ -124,6 +128,13 @@ void memory_restore(struct session *session, uint64_t rpc_id, const Colld__Regio
         region->id = message->id;
     region_drop(known);
     memory_conclude(session, rpc_id, region, &err);
+}
+
+void memory_deposit(struct session *session, uint64_t rpc_id)
+{
+    struct error err = {COLL_ERR_INVALID, "the deposit lacks its descriptor"};
+    int fd = framed_socket_take_fd(session->connection);
+    memory_conclude(session, rpc_id, fd < 0 ? NULL : region_for(session, fd, &err), &err);
 }
 
 struct import {
@@ -159,7 +170,9 @@ static void import_done(struct work_item *work_item)
 void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import *message)
 {
     if (!message->gpu || message->gpu->vendor >= GPU_VENDOR_COUNT ||
-        message->gpu->uuid.len != GPU_UUID_BYTES || message->ipc_handle.len != GPU_HANDLE_BYTES) {
+        message->gpu->uuid.len != GPU_UUID_BYTES ||
+        message->ipc_handle.len != (message->virtual_bytes ? 0 : GPU_HANDLE_BYTES) ||
+        message->virtual_bytes > MAX_BUFFER_BYTES) {
         session_refuse(session, rpc_id,
                        &(struct error){COLL_ERR_INVALID, "the GPU or the IPC handle is malformed"});
         return;
@@ -167,10 +180,17 @@ void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import
     struct import *import = pending_rpc_new(session, rpc_id, sizeof *import);
     if (!import)
         return;
-    import->region = region_for(session, &import->err);
+    import->region = region_for(
+        session, message->virtual_bytes ? framed_socket_take_fd(session->connection) : -1,
+        &import->err);
+    if (import->region && message->virtual_bytes) {
+        import->region->is_virtual = true;
+        import->region->bytes = message->virtual_bytes;
+    }
     import->vendor = message->gpu->vendor;
     memcpy(import->uuid, message->gpu->uuid.data, GPU_UUID_BYTES);
-    memcpy(import->handle, message->ipc_handle.data, GPU_HANDLE_BYTES);
+    if (!message->virtual_bytes)
+        memcpy(import->handle, message->ipc_handle.data, GPU_HANDLE_BYTES);
     work_item_start(&import->base.work_item, import_run, import_done);
 }
 

@@ -200,8 +200,6 @@ static void session_greet(struct session *session, const Colld__Rpc *rpc)
         return;
     }
     session->only_queries = rpc->hello->only_queries;
-    if (rpc->hello->returns)
-        framed_socket_allow_memfds(session->connection);
     session_welcome(session, rpc->id, rpc->hello->protocol);
 }
 
@@ -294,9 +292,9 @@ static void session_watch_process(struct session *session)
 
 static struct session *session_new(int socket, bool admin)
 {
-    static const struct framed_socket_handler handler = {&colld__rpc__descriptor, on_message,
-                                                         on_lost, .most_unsent = 16 * MIB,
-                                                         .admits = session_admits};
+    static const struct framed_socket_handler handler = {
+        &colld__rpc__descriptor, on_message,           on_lost,
+        .most_unsent = 16 * MIB, .fds = FDS_OF_MEMORY, .admits = session_admits};
     struct ucred credentials;
     struct session *session = calloc(1, sizeof *session);
     if (!session || getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials,

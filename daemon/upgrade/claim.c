@@ -1,5 +1,6 @@
 #include "daemon/upgrade/claim.h"
 
+#include "daemon/device/host.h"
 #include "daemon/device/region.h"
 #include "proto/release.h"
 
@@ -9,7 +10,7 @@ bool session_is_pinned(const struct session *session)
         if (!membership_seeks_ranks(membership) || !membership->join.request.data)
             return true;
     list_for_each(struct region, region, &session->regions, of_owner)
-        if (region->fd < 0)
+        if (region->device != &host_device)
             return true;
     return false;
 }

@@ -82,6 +82,10 @@ coll_status client_call_once(struct coll_client *client, Colld__Rpc__BodyCase bo
                              uint64_t timeout, Colld__Reply__BodyCase expected,
                              struct rpc_reply *reply, struct error *err);
 
+/* As either of those, for a call that gives a region and may come with a descriptor. */
+coll_status client_share(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
+                         int fd, bool repeats, struct rpc_reply *reply, struct error *err);
+
 /* Returns at once unless the daemon is lost. It waits for the next if the client would reattach. */
 coll_status client_await_daemon(struct coll_client *client, struct error *err);
 

@@ -65,8 +65,9 @@ struct coll_comm {
     struct device_comm *device_comm; /* its state, in GPU memory */
     bool has_kernel_transfers;       /* sends and receives use that lane too */
 
-    pthread_mutex_t lock;     /* guards what follows, up to `failure` */
-    _Atomic bool lock_wanted; /* by the application's thread */
+    pthread_mutex_t lock;      /* guards what follows, up to `failure` */
+    _Atomic bool lock_wanted;  /* by the application's thread */
+    _Atomic bool was_captured; /* some call, so a graph may start at any time */
     _Atomic bool rests; /* it is quiet, and whoever has the lock only waits; see p2p/quiet.h */
     _Atomic bool needs_progress_thread; /* it has calls that nobody waits for */
 

@@ -122,10 +122,10 @@ static coll_status memory_allocate(struct coll_experts *experts, struct error *e
         offsets[i] = end;
     if (experts->device && job->exports)
         end = round_up(end, GPU_PAGE_BYTES);
-    if (coll_mem_alloc(experts->comm->client, end,
-                       experts->device ? experts->device->ordinal : COLL_HOST,
-                       (void **)&experts->memory))
-        return (*err = *last_error_of_thread()).status;
+    /* Peers use it unasked, so they must not unmap it before their kernels have ended. */
+    if (memory_alloc(experts->comm->client, end, experts->device, false, (void **)&experts->memory,
+                     err))
+        return err->status;
     for (size_t i = 0; i < EXPERTS_BUFFERS; i++)
         job->at[i] = bytes[i] ? experts->memory + offsets[i] : NULL;
     job->at[AT_WINDOW] = experts->memory;

@@ -6,6 +6,7 @@
 #include "libclient/experts/arguments.h"
 #include "libclient/experts/steps.h"
 #include "libclient/gpu/sync_points.h"
+#include "libclient/p2p/quiet.h"
 
 #define PER_THREAD_STREAM 2 /* for both vendors */
 
@@ -122,12 +123,14 @@ static coll_status gpu_enqueue(struct coll_experts *experts, struct experts_run 
 {
     const struct gpu_driver *driver = experts->device->driver;
     void *own = run->call.stream, **stream = &run->call.stream;
-    uint64_t capture;
+    uint64_t capture = 0;
     int error = driver->capture_describe(own, &capture, NULL)
                     ?: capture ? captured_call_begin(experts, capture, stream, started)
                                : plain_call_begin(experts, stream, started);
     if (gpu_check(experts, error, err))
         return err->status;
+    if (capture)
+        experts->comm->was_captured = true;
     coll_status status = steps_run(experts, run, err);
     error = call_end(experts, *stream, capture);
     if (!error && started)
@@ -147,7 +150,9 @@ static coll_status gpu_run(struct coll_experts *experts, struct experts_run *run
         return err->status;
     if (gpu_prepare(experts, &run->job, err))
         return comm_fail(experts->comm, err);
+    quiet_begin_launches(experts->comm);
     coll_status status = gpu_enqueue(experts, run, started, err);
+    quiet_end_launches(experts->comm);
     return blocks && (status || !started) ? gpu_wait(experts, err) : status;
 }
 

@@ -8,6 +8,7 @@
 #include "libclient/experts/steps.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/p2p/exports.h"
+#include "libclient/p2p/imports.h"
 #include "libclient/p2p/watch.h"
 
 #include <sys/mman.h>
@@ -250,6 +251,11 @@ void coll_experts_destroy(coll_experts *experts)
         exports_end(comm, experts->memory);
     comm_unlock(comm);
     coll_barrier(comm, NULL);
+    comm_lock(comm);
+    if (experts->device && comm->p2p)
+        imports_await(comm);
+    comm_unlock(comm);
+    coll_barrier(comm, NULL); /* So no peer maps the memory any more. */
     experts_free(&experts->attachment);
 }
 

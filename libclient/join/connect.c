@@ -27,7 +27,7 @@ static void fork_in_child(void)
         close_fd(&client->reattach.wakeup);
         close_fd(&client->stack_reporter.socket);
     }
-    quiet_holders = 0;
+    quiet_threads = (struct quiet_threads){0};
     pthread_mutex_unlock(&clients_lock);
 }
 

@@ -14,15 +14,27 @@ void region_release(struct coll_client *client, uint64_t region)
         client_send(client, RPC(RELEASE), &release, NULL);
 }
 
-/* GPU memory comes back only once the daemon has closed its import. */
-static void region_release_and_wait(struct coll_client *client, uint64_t region)
+void region_release_and_wait(struct coll_client *client, uint64_t region)
 {
     Colld__Release release = COLLD__RELEASE__INIT;
     release.region = region;
     struct error ignored;
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
-    client_call_once(client, RPC(RELEASE), &release, RPC_TIMEOUT, COLLD__REPLY__BODY__NOT_SET,
-                     &reply, &ignored);
+    if (region)
+        client_call_once(client, RPC(RELEASE), &release, RPC_TIMEOUT, COLLD__REPLY__BODY__NOT_SET,
+                         &reply, &ignored);
+}
+
+uint64_t region_deposit(struct coll_client *client, struct client_device *device, void *base)
+{
+    Colld__Deposit deposit = COLLD__DEPOSIT__INIT;
+    CLEANUP(close_fd) int fd = -1;
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    DEVICE_GUARD(guard, device);
+    if (guard.error || guard.driver->virtual_export(base, &fd) ||
+        client_share(client, RPC(DEPOSIT), &deposit, fd, false, &reply, &(struct error){0}))
+        return 0;
+    return reply.reply->region->id;
 }
 
 static coll_status allocation_unmappable(const struct allocation *allocation, struct error *err)
@@ -53,20 +65,38 @@ coll_status allocation_export(struct coll_client *client, struct allocation *all
 {
     struct client_device *device = allocation->device;
     uint8_t handle[GPU_HANDLE_BYTES];
+    CLEANUP(close_fd) int fd = -1;
     DEVICE_GUARD(guard, device);
-    if (device->closed || guard.error || device->driver->ipc_export(allocation->base, handle))
+    if (device->closed || guard.error ||
+        (allocation->is_virtual ? device->driver->virtual_export(allocation->base, &fd)
+                                : device->driver->ipc_export(allocation->base, handle)))
         return COLL_OK;
     Colld__GpuId id = device_id(device);
     Colld__Import import = COLLD__IMPORT__INIT;
     import.gpu = &id;
-    import.ipc_handle = (ProtobufCBinaryData){sizeof handle, handle};
+    if (allocation->is_virtual)
+        import.virtual_bytes = allocation->bytes;
+    else
+        import.ipc_handle = (ProtobufCBinaryData){sizeof handle, handle};
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
-    if (client_call(client, RPC(IMPORT), &import, RPC_TIMEOUT, REPLY(REGION), &reply, err))
+    if (client_share(client, RPC(IMPORT), &import, fd, true, &reply, err))
         return err->status == COLL_ERR_DAEMON ? err->status : COLL_OK;
     allocation->region = reply.reply->region->id;
     allocation->generation = reply.generation;
     device->daemon_concurrent = reply.reply->region->concurrent;
     return COLL_OK;
+}
+
+/*
+ * Its free must wait for the streams as cudaFree() does, and freeing the companion does just that.
+ * Synchronizing the context would break another thread's capture.
+ */
+static bool allocation_create_virtual(struct allocation *allocation)
+{
+    const struct gpu_driver *driver = allocation->device->driver;
+    return driver->virtual_alloc && allocation->bytes % GPU_PAGE_BYTES == 0 &&
+           !driver->memory_alloc(1, (void **)&allocation->companion) &&
+           !driver->virtual_alloc(allocation->bytes, (void **)&allocation->base);
 }
 
 static coll_status allocation_create_on_gpu(struct allocation *allocation, struct error *err)
@@ -76,7 +106,9 @@ static coll_status allocation_create_on_gpu(struct allocation *allocation, struc
     allocation->bytes = gpu_allocation_size(allocation->bytes);
     DEVICE_GUARD(guard, device);
     int error = guard.error;
-    if (!error)
+    allocation->is_virtual =
+        !error && allocation->is_virtual && allocation_create_virtual(allocation);
+    if (!error && !allocation->is_virtual)
         error = driver->memory_alloc(allocation->bytes, (void **)&allocation->base);
     /* The fill may share a hardware queue with a stream that waits, so no call may need it. */
     bool zeroes = allocation->owner == OWNER_MEM_ALLOC;
@@ -138,7 +170,7 @@ static coll_status allocation_move_to_own_page(struct coll_client *client,
         .bytes = GPU_PAGE_BYTES, .device = allocation->device, .owner = OWNER_LIBRARY};
     if (allocation_fill(client, &whole, &(struct error){0}))
         return COLL_OK;
-    whole.rejected = allocation->base;
+    whole.companion = allocation->base;
     *allocation = whole;
     err->status = COLL_OK;
     return allocation_export(client, allocation, err);
@@ -163,23 +195,32 @@ coll_status allocation_create(struct coll_client *client, struct client_device *
     return COLL_OK;
 }
 
+static void allocation_free_on_gpu(const struct allocation *allocation)
+{
+    DEVICE_GUARD(guard, allocation->device);
+    if (guard.error)
+        return;
+    guard.driver->memory_free(allocation->companion);
+    if (allocation->is_virtual && allocation->base)
+        guard.driver->virtual_unmap(allocation->base, allocation->bytes);
+    else
+        guard.driver->memory_free(allocation->base);
+}
+
 /* Freeing GPU memory waits for the streams, so by then the daemon has seen every call on it. */
 void allocation_destroy(struct coll_client *client, struct allocation *allocation)
 {
     if (allocation->base && !allocation->device) {
         munmap(allocation->base, allocation->bytes);
         revocation_clear(&allocation->revocation, allocation->bytes);
-    } else if (allocation->base && allocation->owner != OWNER_APPLICATION) {
-        DEVICE_GUARD(guard, allocation->device);
-        if (!guard.error)
-            guard.driver->memory_free(allocation->base);
-        if (!guard.error && allocation->rejected)
-            guard.driver->memory_free(allocation->rejected);
+    } else if ((allocation->base || allocation->companion) &&
+               allocation->owner != OWNER_APPLICATION) {
+        allocation_free_on_gpu(allocation);
     }
     if (allocation_is_orphaned(client, allocation))
         allocation->region = 0;
     memfd_free(client, allocation->memfd);
-    if (allocation->device && allocation->owner == OWNER_MEM_ALLOC && allocation->region)
+    if (allocation->device && allocation->owner == OWNER_MEM_ALLOC)
         region_release_and_wait(client, allocation->region);
     else
         region_release(client, allocation->region);

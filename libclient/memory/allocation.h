@@ -17,7 +17,8 @@ struct allocation {
     uint32_t generation;          /* of the connection that gave it that */
     struct memfd *memfd;          /* of host memory, or NULL */
     struct client_device *device; /* NULL for host memory */
-    char *rejected;               /* GPU memory that was tried first, and is freed with this */
+    char *companion;              /* plain GPU memory that is freed just before this */
+    bool is_virtual;              /* see gpu/gpu.h; until it is filled, whether it may be */
     uint64_t buffer_id;           /* the driver's, for GPU memory */
     enum { OWNER_APPLICATION, OWNER_MEM_ALLOC, OWNER_LIBRARY } owner;
     struct allocation_uses {
@@ -51,6 +52,11 @@ coll_status allocation_export(struct coll_client *client, struct allocation *all
 
 /* Tells the daemon that the client has no more use for a region. Takes 0. */
 void region_release(struct coll_client *client, uint64_t region);
+/* GPU memory comes back only once the daemon has let go of it. */
+void region_release_and_wait(struct coll_client *client, uint64_t region);
+
+/* Leaves a GPU's virtual memory with the daemon, for peers to fetch. Returns the region, or 0. */
+uint64_t region_deposit(struct coll_client *client, struct client_device *device, void *base);
 
 /* Maps the host memory of a Region reply. */
 coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *reply,

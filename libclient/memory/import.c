@@ -78,8 +78,11 @@ static enum import_term import_choose(struct allocation *allocation, struct impo
 coll_status memory_import(struct coll_client *client, const struct gpu_pointer *where,
                           struct import_use use, struct import *import, struct error *err)
 {
-    struct allocation allocation = {
-        .base = where->base, .bytes = where->bytes, .device = use.device, .buffer_id = where->id};
+    struct allocation allocation = {.base = where->base,
+                                    .bytes = where->bytes,
+                                    .device = use.device,
+                                    .buffer_id = where->id,
+                                    .is_virtual = where->is_virtual};
     *import = (struct import){0};
     if (!where->exportable || use.device->closed)
         return COLL_OK;

@@ -92,6 +92,22 @@ void memory_clear(struct coll_client *client)
     allocations_destroy(client, &taken);
 }
 
+coll_status memory_alloc(struct coll_client *client, size_t bytes, struct client_device *device,
+                         bool may_be_virtual, void **ptr, struct error *err)
+{
+    if (bytes > MAX_BUFFER_BYTES)
+        return error_set(err, COLL_ERR_NO_MEMORY, "cannot allocate %zu bytes: the limit is %zu",
+                         bytes, (size_t)MAX_BUFFER_BYTES);
+    struct allocation allocation = {.bytes = max_u64(bytes, 1),
+                                    .device = device,
+                                    .is_virtual = device && may_be_virtual,
+                                    .owner = OWNER_MEM_ALLOC};
+    if (allocation_fill(client, &allocation, err) || table_add(client, &allocation, err))
+        return err->status;
+    *ptr = allocation.base;
+    return COLL_OK;
+}
+
 coll_status coll_mem_alloc(coll_client *client, size_t bytes, int ordinal, void **ptr)
 {
     if (!ptr)
@@ -99,15 +115,11 @@ coll_status coll_mem_alloc(coll_client *client, size_t bytes, int ordinal, void 
     *ptr = NULL;
     if (client_check(client, "coll_mem_alloc"))
         return COLL_ERR_INVALID;
-    if (bytes > MAX_BUFFER_BYTES)
-        return last_error_set(COLL_ERR_NO_MEMORY, "cannot allocate %zu bytes: the limit is %zu",
-                              bytes, (size_t)MAX_BUFFER_BYTES);
     struct error err;
-    struct allocation allocation = {.bytes = max_u64(bytes, 1), .owner = OWNER_MEM_ALLOC};
-    if ((ordinal != COLL_HOST && device_get(client, ordinal, &allocation.device, &err)) ||
-        allocation_fill(client, &allocation, &err) || table_add(client, &allocation, &err))
+    struct client_device *device = NULL;
+    if ((ordinal != COLL_HOST && device_get(client, ordinal, &device, &err)) ||
+        memory_alloc(client, bytes, device, true, ptr, &err))
         return last_error_publish(&err);
-    *ptr = allocation.base;
     return COLL_OK;
 }
 

@@ -13,7 +13,9 @@ bool memory_find_host(struct coll_client *client, const void *address, struct al
 /* Whether the address lies in any memory from coll_mem_alloc(). */
 bool memory_is_allocated(struct coll_client *client, const void *address);
 
-/* The end of coll_mem_free(). */
+/* The end of coll_mem_alloc() and of coll_mem_free(). The device is NULL for host memory. */
+coll_status memory_alloc(struct coll_client *client, size_t bytes, struct client_device *device,
+                         bool may_be_virtual, void **ptr, struct error *err);
 coll_status memory_free(struct coll_client *client, void *ptr);
 
 /*

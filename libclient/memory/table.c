@@ -44,7 +44,7 @@ coll_status table_add(struct coll_client *client, struct allocation *allocation,
     while ((old = table_find(client, allocation->base, allocation->bytes)) &&
            !(old->device && old->buffer_id == allocation->buffer_id)) {
         table_take(client, old, &stale);
-        old->base = NULL;
+        old->base = old->companion = NULL;
     }
     if (old) {
         if (!old->region) {

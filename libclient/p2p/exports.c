@@ -10,6 +10,8 @@
 
 /* Longer than a peer takes to notice its first export; see watch.h. */
 #define LONGEST_WAIT (250 * MILLISECOND)
+/* A failed export may have cost a call to the daemon. */
+#define RETRY_PAUSE (1 * SECOND)
 
 _Static_assert(EXPORT_HANDLE_WORDS * sizeof(uint64_t) == GPU_HANDLE_BYTES, "an entry holds one");
 
@@ -76,14 +78,18 @@ static struct gpu_export *export_find_free(const struct coll_comm *comm)
     return NULL;
 }
 
-static bool export_publish(const struct coll_comm *comm, const struct gpu_export *shown)
+static bool export_publish(const struct coll_comm *comm, struct gpu_export *shown)
 {
-    uint64_t handle[EXPORT_HANDLE_WORDS];
+    uint64_t handle[EXPORT_HANDLE_WORDS] = {0};
     DEVICE_GUARD(guard, comm->device);
-    if (guard.error || guard.driver->ipc_export(shown->base, (uint8_t *)handle))
+    if (shown->virtual_bytes
+            ? !(shown->region = region_deposit(comm->client, comm->device, shown->base))
+            : guard.error || guard.driver->ipc_export(shown->base, (uint8_t *)handle))
         return false;
     struct export_entry *entry = entry_of(comm, shown);
     entry->address = (uintptr_t)shown->base;
+    entry->region = shown->region;
+    entry->bytes = shown->virtual_bytes;
     for (size_t i = 0; i < ARRAY_SIZE(handle); i++)
         entry->handle[i] = handle[i];
     export_announce(comm, shown);
@@ -95,8 +101,11 @@ static struct gpu_export *export_add(struct coll_comm *comm, const struct gpu_po
     struct gpu_export *shown = export_find_free(comm);
     if (!shown)
         return NULL;
-    *shown = (struct gpu_export){.base = where->base, .buffer_id = where->id};
+    *shown = (struct gpu_export){.base = where->base,
+                                 .buffer_id = where->id,
+                                 .virtual_bytes = where->is_virtual ? where->bytes : 0};
     if (!export_publish(comm, shown)) {
+        comm->p2p->export_after = clock_now() + RETRY_PAUSE;
         *shown = (struct gpu_export){0};
         return NULL;
     }
@@ -106,6 +115,7 @@ static struct gpu_export *export_add(struct coll_comm *comm, const struct gpu_po
 
 static void export_remove(const struct coll_comm *comm, struct gpu_export *shown)
 {
+    region_release(comm->client, shown->region);
     *shown = (struct gpu_export){0};
     export_announce(comm, shown);
 }
@@ -128,7 +138,8 @@ static uint64_t operand_offer(struct call *call, const struct operand *operand)
     if (!memory_suits(comm, &operand->where))
         return 0;
     struct gpu_export *shown = export_find(comm, &operand->where);
-    if (!shown && memory_is_allocated(comm->client, operand->base))
+    if (!shown && memory_is_allocated(comm->client, operand->base) &&
+        clock_now() >= comm->p2p->export_after)
         shown = export_add(comm, &operand->where);
     if (!shown || (export_is_unwanted(shown) && !memory_is_allocated(comm->client, operand->base)))
         return 0;
@@ -215,6 +226,17 @@ static bool kernels_are_idle(struct coll_comm *comm)
     return p2p_passed(comm, UINT64_MAX) && replay_orders_are_idle(comm) && !comm_is_busy(comm);
 }
 
+/* Then the next removal would be awaited in vain too. */
+static bool peers_are_behind(const struct coll_comm *comm)
+{
+    struct gpu_export *exports = comm->p2p->exports;
+    for (struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++)
+        if (!shown->base && entry_of(comm, shown)->generation &&
+            !members_have_followed(comm, shown, false))
+            return true;
+    return false;
+}
+
 static void exports_release(struct coll_comm *comm, const void *address, bool frees)
 {
     struct gpu_pointer where;
@@ -226,8 +248,11 @@ static void exports_release(struct coll_comm *comm, const void *address, bool fr
     shown->registrations -= !frees;
     shown->deregistered |= !frees;
     if ((frees || export_is_unwanted(shown)) && kernels_are_idle(comm)) {
+        bool waits = shown->virtual_bytes || !peers_are_behind(comm);
+        region_release_and_wait(comm->client, shown->region);
+        shown->region = 0;
         export_remove(comm, shown);
-        peers_await(comm, shown, clock_now() + LONGEST_WAIT);
+        peers_await(comm, shown, clock_now() + (waits ? LONGEST_WAIT : 0));
     }
 }
 
@@ -246,10 +271,8 @@ void exports_end(struct coll_comm *comm, const void *address)
     struct gpu_pointer where;
     struct gpu_export *shown =
         address_suits(comm, address, &where) ? export_find(comm, &where) : NULL;
-    if (!shown)
-        return;
-    export_remove(comm, shown);
-    peers_await(comm, shown, deadline_after(comm->params.options.timeout_ms));
+    if (shown)
+        export_remove(comm, shown);
 }
 
 static bool export_was_freed(const struct coll_comm *comm, const struct gpu_export *shown)
@@ -262,9 +285,11 @@ static bool export_was_freed(const struct coll_comm *comm, const struct gpu_expo
 void exports_announce_all(struct coll_comm *comm)
 {
     struct gpu_export *exports = comm->p2p->exports;
-    for (struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++)
+    for (struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++) {
+        region_release(comm->client, shown->region);
         if (shown->base && (export_was_freed(comm, shown) || !export_publish(comm, shown)))
             *shown = (struct gpu_export){0};
+    }
 }
 
 coll_status exports_await_captured(struct coll_comm *comm, struct error *err)

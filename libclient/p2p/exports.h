@@ -19,7 +19,7 @@ void exports_deregister(struct coll_comm *comm, const void *address);
 coll_status exports_keep(struct coll_comm *comm, const void *address, uint64_t *number,
                          struct error *err);
 
-/* Ends that, and waits until the members have unmapped it. No call that offers it is under way. */
+/* Ends that. No call that offers it is under way. */
 void exports_end(struct coll_comm *comm, const void *address);
 
 /* For memory that is about to be freed. Unless calls are under way, it waits a short while for the

@@ -10,35 +10,62 @@
 
 /* Where this process has mapped each member's exports. The thread owns it. */
 struct imports {
-    void *bases[KERNEL_MAX_RANKS][KERNEL_EXPORTS];
+    struct gpu_import {
+        void *base;
+        size_t virtual_bytes;
+        bool is_ipc; /* With neither, it is this process's own address. */
+    } of[KERNEL_MAX_RANKS][KERNEL_EXPORTS];
 };
 
-/* Later kernels find no address. */
+/*
+ * Later kernels find no address. Earlier ones are done with virtual memory, since its owner's calls
+ * have ended; see kernels/direct/lease.h.
+ */
 static void import_close(const struct coll_comm *comm, uint32_t member, uint32_t number,
-                         void **base)
+                         struct gpu_import *import)
 {
-    if (*base)
+    if (import->base)
         p2p_copy(comm, &comm->device_comm->imports[member][number], &(u64){0}, sizeof(u64));
-    if (*base && !member_shares_process(comm, member))
-        comm->device->driver->ipc_close(*base);
-    *base = NULL;
+    if (import->virtual_bytes)
+        comm->device->driver->virtual_unmap(import->base, import->virtual_bytes);
+    if (import->is_ipc)
+        comm->device->driver->ipc_close(import->base);
+    *import = (struct gpu_import){0};
+}
+
+static bool deposit_map(const struct coll_comm *comm, uint32_t member, uint64_t region,
+                        size_t bytes, void **base)
+{
+    Colld__MapPeer map = COLLD__MAP_PEER__INIT;
+    map.handle = comm_handle(comm);
+    map.member = member;
+    map.region = region;
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    return !client_call_once(comm->client, RPC(MAP_PEER), &map, RPC_TIMEOUT, REPLY(REGION), &reply,
+                             &(struct error){0}) &&
+           reply.fds[0] >= 0 &&
+           !comm->device->driver->virtual_import(reply.fds[0], bytes, false, base);
 }
 
 static bool import_open(const struct coll_comm *comm, uint32_t member, uint32_t number,
-                        uint32_t generation, void **base)
+                        uint32_t generation, struct gpu_import *import)
 {
     const struct gpu_driver *driver = comm->device->driver;
     struct export_entry *entry = &shm_export_table(&comm->shm, member)->entries[number];
-    uint64_t handle[EXPORT_HANDLE_WORDS];
-    void *opened = (void *)(uintptr_t)entry->address;
+    uint64_t handle[EXPORT_HANDLE_WORDS], region = entry->region;
+    /* Another GPU of this process may lack access to the owner's mapping of virtual memory. */
+    struct gpu_import opened = {(void *)(uintptr_t)entry->address,
+                                member == comm->member ? 0 : entry->bytes,
+                                !region && !member_shares_process(comm, member)};
     for (size_t i = 0; i < ARRAY_SIZE(handle); i++)
         handle[i] = entry->handle[i];
     if (entry->generation != generation ||
-        (!member_shares_process(comm, member) &&
-         driver->ipc_open((uint8_t *)handle, &opened, &(size_t){0})))
+        (opened.virtual_bytes &&
+         !deposit_map(comm, member, region, opened.virtual_bytes, &opened.base)) ||
+        (opened.is_ipc && driver->ipc_open((uint8_t *)handle, &opened.base, &(size_t){0})))
         return false;
-    *base = opened;
-    return p2p_copy(comm, &comm->device_comm->imports[member][number], base, sizeof *base);
+    *import = opened;
+    return p2p_copy(comm, &comm->device_comm->imports[member][number], &import->base, sizeof(u64));
 }
 
 /* `followed` is twice the export's generation, plus 1 if it is mapped. */
@@ -58,17 +85,16 @@ static bool imports_update(const struct coll_comm *comm, struct imports *imports
         _Atomic uint32_t *followed =
             &shm_export_table(&comm->shm, comm->member)->followed[member][number];
         uint32_t generation = shm_export_table(&comm->shm, member)->entries[number].generation;
-        void **base = &imports->bases[member][number];
+        struct gpu_import *import = &imports->of[member][number];
         if (!ending && import_is_current(*followed, generation))
             continue;
-        if (!ending && *base && !member_shares_process(comm, member) &&
-            !(is_done && quiet_reach(wait))) {
+        if (!ending && import->is_ipc && !(is_done && quiet_reach(wait))) {
             is_done = false;
             continue;
         }
-        import_close(comm, member, number, base);
+        import_close(comm, member, number, import);
         *followed = 2 * generation + (!ending && generation % 2 &&
-                                      import_open(comm, member, number, generation, base));
+                                      import_open(comm, member, number, generation, import));
     }
     return is_done;
 }

@@ -1,7 +1,7 @@
 /*
- * Maps what the peers export, and unmaps it again. Unmapping waits until the process is quiet
- * (quiet.h), so a thread of its own does this. A communicator has one only once a rank has exported
- * something.
+ * Maps what the peers export, and unmaps it again: virtual memory at once, and other memory when
+ * the process is quiet (quiet.h). A thread of its own does this. A communicator has one only once a
+ * rank has exported something.
  */
 #pragma once
 

@@ -13,6 +13,8 @@
 struct gpu_export {
     char *base; /* NULL if the entry is free */
     uint64_t buffer_id;
+    size_t virtual_bytes; /* 0 for other memory */
+    uint64_t region;      /* of its deposit */
     uint32_t registrations;
     bool deregistered; /* at least once; if calls were under way, a sweep ends it later */
     bool captured;     /* so a graph may offer it until it is freed */
@@ -45,6 +47,7 @@ struct p2p {
     uint32_t registered_count;
 
     struct gpu_export exports[KERNEL_EXPORTS];
+    uint64_t export_after; /* since one has failed */
     struct importer {
         pthread_t thread;
         bool running;

@@ -5,12 +5,17 @@
 #include "libclient/gpu/sync_points.h"
 #include "libclient/p2p/enqueue.h"
 
-#define FIRST_PATIENCE (5 * MILLISECOND)
-#define LONGEST_PATIENCE (5 * SECOND)
-#define PAUSE_OVER_PATIENCE 100
-#define LAUNCH_US 200
+/* A seeker comes within a poll. One that does not is busy elsewhere, and gets no loan for a while.
+ */
+#define LONGEST_LOAN (5 * QUIET_POLL)
+#define PAUSE_AFTER_VAIN_LOAN (1 * SECOND)
+/* Looking asks the driver, so not every call of a busy process does. */
+#define PAUSE_AFTER_LOOK (1 * MILLISECOND)
+/* A holder may want a lock of the thread that waits for it. */
+#define LONGEST_HOLD (1 * SECOND)
 
-_Atomic int quiet_holders;
+struct quiet_threads quiet_threads;
+static _Atomic uint64_t lend_after;
 
 static bool host_has_launched(const struct coll_comm *comm)
 {
@@ -38,6 +43,8 @@ static bool comm_is_quiet(struct coll_comm *comm)
 
 static bool comm_seems_quiet(struct coll_comm *comm)
 {
+    if (comm->was_captured && !quiet_threads.lenders)
+        return false;
     if (comm->rests || !comm_uses_gpu(comm))
         return true;
     if (!comm_try_lock(comm))
@@ -68,32 +75,25 @@ static bool process_is_quiet(void)
     return is_quiet;
 }
 
-static void quiet_hold(struct quiet_wait *wait, bool holds)
+static void quiet_count(_Atomic int *threads, bool *is_counted, bool counts)
 {
-    quiet_holders += holds - wait->holds;
-    wait->holds = holds;
+    *threads += counts - *is_counted;
+    *is_counted = counts;
 }
 
-/* Calls are held back before it looks, so none starts behind its back. */
+/* It holds before it looks, so no call starts and no lender leaves behind its back. */
 bool quiet_reach(struct quiet_wait *wait)
 {
-    if (wait->has_reached) /* The last unmapping may have held up a graph's launch. */
-        usleep(LAUNCH_US);
-    uint64_t now = clock_now();
-    if (now >= wait->hold_at + wait->patience) {
-        wait->patience = min_u64(max_u64(2 * wait->patience, FIRST_PATIENCE), LONGEST_PATIENCE);
-        wait->hold_at = now + PAUSE_OVER_PATIENCE * wait->patience;
-    }
-    quiet_hold(wait, true);
-    wait->has_reached = process_is_quiet();
-    quiet_hold(wait, wait->has_reached || now >= wait->hold_at);
-    return wait->has_reached;
+    quiet_count(&quiet_threads.seekers, &wait->seeks, true);
+    quiet_count(&quiet_threads.holders, &wait->holds, true);
+    quiet_count(&quiet_threads.holders, &wait->holds, process_is_quiet());
+    return wait->holds;
 }
 
 void quiet_end(struct quiet_wait *wait)
 {
-    quiet_hold(wait, false);
-    *wait = (struct quiet_wait){0};
+    quiet_count(&quiet_threads.holders, &wait->holds, false);
+    quiet_count(&quiet_threads.seekers, &wait->seeks, false);
 }
 
 void quiet_rest(struct coll_comm *comm)
@@ -116,17 +116,15 @@ static bool rest_is_over(void *context)
     return rest->holds(rest->context);
 }
 
-static void rest_take(struct rest *rest, struct coll_comm *awaited, uint64_t deadline)
+/* Returns false if the deadline passes first, or all have failed. */
+static bool rest_take(struct rest rest, uint64_t deadline)
 {
-    comm_await(awaited, rest_is_over, rest, deadline, false);
-    for (size_t i = 0; i < rest->count; i++)
-        quiet_end_rest(rest->comms[i]);
-}
-
-void quiet_await(struct coll_comm *comm, bool (*holds)(void *context), void *context,
-                 uint64_t deadline)
-{
-    rest_take(&(struct rest){&comm, 1, holds, context}, comm, deadline);
+    bool is_over = false;
+    for (size_t i = 0; i < rest.count && !is_over; i++)
+        is_over = comm_await(rest.comms[i], rest_is_over, &rest, deadline, false);
+    for (size_t i = 0; i < rest.count; i++)
+        quiet_end_rest(rest.comms[i]);
+    return is_over;
 }
 
 static bool nobody_holds(UNUSED void *context)
@@ -134,12 +132,51 @@ static bool nobody_holds(UNUSED void *context)
     return !quiet_is_held();
 }
 
+static bool loan_is_useless(UNUSED void *context)
+{
+    return !quiet_threads.seekers || (!quiet_is_held() && !process_is_quiet());
+}
+
+static void loan_give(struct coll_comm *const *comms, size_t count)
+{
+    bool has_ended =
+        rest_take((struct rest){comms, count, loan_is_useless, NULL}, clock_now() + LONGEST_LOAN);
+    lend_after = clock_now() + (has_ended ? PAUSE_AFTER_LOOK : PAUSE_AFTER_VAIN_LOAN);
+}
+
+void quiet_await(struct coll_comm *comm, bool (*holds)(void *context), void *context,
+                 uint64_t deadline)
+{
+    quiet_threads.lenders++;
+    rest_take((struct rest){&comm, 1, holds, context}, deadline);
+    loan_give(&comm, 1);
+    quiet_threads.lenders--;
+    rest_take((struct rest){&comm, 1, nobody_holds, NULL}, clock_now() + LONGEST_HOLD);
+}
+
 void quiet_respect(struct coll_comm *const *comms, size_t count)
 {
-    for (size_t i = 0; i < count && quiet_is_held();) {
-        if (shm_halted(&comms[i]->shm))
-            i++;
-        else
-            rest_take(&(struct rest){comms, count, nobody_holds, NULL}, comms[i], UINT64_MAX);
+    if (quiet_threads.seekers && clock_now() >= lend_after) {
+        quiet_threads.lenders++;
+        loan_give(comms, count);
+        quiet_threads.lenders--;
     }
+    while (quiet_is_held() &&
+           rest_take((struct rest){comms, count, nobody_holds, NULL}, UINT64_MAX))
+        continue;
+}
+
+void quiet_begin_launches(struct coll_comm *comm)
+{
+    comm_lock(comm);
+    quiet_respect(&comm, 1);
+    comm->streams.calls_starting++;
+    comm_unlock(comm);
+}
+
+void quiet_end_launches(struct coll_comm *comm)
+{
+    comm_lock(comm);
+    comm->streams.calls_starting--;
+    comm_unlock(comm);
 }

@@ -4,9 +4,10 @@
  * does. So the library's own threads do such work only while the process is *quiet*: no call is on
  * a GPU, and none can start.
  *
- * A busy process may never be quiet by itself. So now and then new calls are held back for a while,
- * to let the earlier ones end. That takes ever longer, but only a hundredth of the time. A graph
- * cannot be held back, and counts from its launch.
+ * The library never sees a graph being launched. So where calls have been captured, a thread of the
+ * application must also *lend* its time: it waits in the library, and so launches nothing. Calls on
+ * streams do that if the process is quiet and a thread seeks that. Nothing waits for it to become
+ * so.
  */
 #pragma once
 
@@ -16,12 +17,14 @@
 
 /* One thread's wait. Zero it to begin. */
 struct quiet_wait {
-    uint64_t patience, hold_at;
+    bool seeks;
     bool holds; /* new calls back */
-    bool has_reached;
 };
 
-extern _Atomic int quiet_holders;
+/* How many threads do each. */
+extern struct quiet_threads {
+    _Atomic int seekers, holders, lenders;
+} quiet_threads;
 
 /*
  * Poll it with no communicator locked. Once it is true, calls are held back until the next poll or
@@ -33,8 +36,12 @@ void quiet_end(struct quiet_wait *wait);
 /* No call may then be put on a GPU. */
 static inline bool quiet_is_held(void)
 {
-    return quiet_holders;
+    return quiet_threads.holders;
 }
+
+/* Around launches that are no call of the communicator's. It is not locked. */
+void quiet_begin_launches(struct coll_comm *comm);
+void quiet_end_launches(struct coll_comm *comm);
 
 /* The rest are for a thread that has the communicator locked, and so keeps others from looking. */
 
@@ -45,10 +52,12 @@ static inline void quiet_end_rest(struct coll_comm *comm)
     comm->rests = false;
 }
 
-/* As comm_await(), but it rests. */
+/* As comm_await(), but it rests and lends. */
 void quiet_await(struct coll_comm *comm, bool (*holds)(void *context), void *context,
                  uint64_t deadline);
 
-/* Returns once the quiet is not held, or all have failed. They are all that the thread has locked.
+/*
+ * Lends if that is due, and returns once the quiet is not held or all have failed. They are all
+ * that the thread has locked.
  */
 void quiet_respect(struct coll_comm *const *comms, size_t count);

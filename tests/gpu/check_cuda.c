@@ -28,6 +28,7 @@ typedef CUipcMemHandle api_ipc_handle;
 typedef CUmemAllocationGranularity_flags api_granularity_kind;
 typedef CUmemAllocationProp api_physical_properties;
 typedef CUmemAccessDesc api_access;
+typedef CUmemAllocationHandleType api_handle_type;
 
 #include "tests/gpu/check.h"
 #include "tests/support/simulated_gpu/cuda_extra.h"
@@ -46,6 +47,11 @@ SAME(sizeof(CUmemAllocationProp), sizeof(struct cuda_physical_properties));
 SAME_OFFSET(CUmemAllocationProp, type, struct cuda_physical_properties, type);
 SAME_OFFSET(CUmemAllocationProp, location.type, struct cuda_physical_properties, location.type);
 SAME_OFFSET(CUmemAllocationProp, location.id, struct cuda_physical_properties, location.device);
+SAME_OFFSET(CUmemAllocationProp, requestedHandleTypes, struct cuda_physical_properties,
+            handle_types);
+SAME_OFFSET(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable, struct cuda_physical_properties,
+            for_nics);
+SAME(sizeof(CUmemAllocationHandleType), sizeof(int));
 SAME(sizeof(CUDA_MEMCPY2D), sizeof(struct cuda_rows));
 SAME_OFFSET(CUDA_MEMCPY2D, srcMemoryType, struct cuda_rows, from.type);
 SAME_OFFSET(CUDA_MEMCPY2D, srcDevice, struct cuda_rows, from.address);
@@ -105,6 +111,10 @@ SAME(CUDA_POINTER_DEVICE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
 SAME(CUDA_POINTER_IS_EXPORTABLE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE);
 SAME(CUDA_POINTER_RANGE_START, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR);
 SAME(CUDA_POINTER_RANGE_SIZE, CU_POINTER_ATTRIBUTE_RANGE_SIZE);
+SAME(CUDA_POINTER_HANDLE_TYPES, CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES);
+SAME(CUDA_POINTER_MAPPING_SIZE, CU_POINTER_ATTRIBUTE_MAPPING_SIZE);
+SAME(CUDA_DEVICE_VIRTUAL_FOR_NICS, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+SAME(CUDA_HANDLE_FD, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
 SAME(CUDA_MEMORY_HOST, CU_MEMORYTYPE_HOST);
 SAME(CUDA_MEMORY_DEVICE, CU_MEMORYTYPE_DEVICE);
 SAME(CUDA_MEMORY_ANY, CU_MEMORYTYPE_UNIFIED);

@@ -51,23 +51,23 @@ char *segments_map(size_t *granule)
                                                   .location = location};
     OK(extra.physical_granularity(granule, &properties, 0));
     void *base = NULL;
-    OK(extra.address_reserve(&base, 4 * *granule, 0, NULL, 0));
+    OK(cuda.address_reserve(&base, 4 * *granule, 0, NULL, 0));
     for (size_t i = 0; i < 2; i++) {
         unsigned long long physical = 0;
-        OK(extra.physical_create(&physical, *granule, &properties, 0));
-        OK(extra.address_map((char *)base + i * *granule, *granule, 0, physical, 0));
-        OK(extra.physical_release(physical));
+        OK(cuda.physical_create(&physical, *granule, &properties, 0));
+        OK(cuda.address_map((char *)base + i * *granule, *granule, 0, physical, 0));
+        OK(cuda.physical_release(physical));
     }
     struct cuda_access access = {location, CUDA_ACCESS_READ_WRITE};
-    OK(extra.address_allow(base, 2 * *granule, &access, 1));
+    OK(cuda.address_allow(base, 2 * *granule, &access, 1));
     return base;
 }
 
 void segments_unmap(char *base, size_t granule)
 {
-    OK(extra.address_unmap(base, granule));
-    OK(extra.address_unmap(base + granule, granule));
-    OK(extra.address_free(base, 4 * granule));
+    OK(cuda.address_unmap(base, granule));
+    OK(cuda.address_unmap(base + granule, granule));
+    OK(cuda.address_free(base, 4 * granule));
 }
 
 /* A shared memfd, as a communicator's shm segment is. */

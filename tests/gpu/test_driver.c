@@ -416,6 +416,35 @@ static void memory_is_shared_with_another_process(UNUSED void **state)
     OK(gpu->memory_free(memory));
 }
 
+static void virtual_memory_is_unmapped_beside_a_waiting_stream(UNUSED void **state)
+{
+    const size_t bytes = 4 * MIB;
+    void *own = NULL, *imported = NULL;
+    struct gpu_pointer where;
+    int fd = -1;
+    char last = 0;
+    if (gpu->virtual_alloc(bytes, &own) == API_NOT_SUPPORTED)
+        skip(); /* Some GPUs lack peer access. */
+    gpu->pointer_describe((char *)own + MIB, &where);
+    assert_true(where.exportable && where.is_virtual && where.base == own && where.bytes == bytes);
+    device_write((char *)own + bytes - 1, "x", 1);
+    OK(gpu->virtual_export(own, &fd));
+    assert_int_not_equal(gpu->virtual_import(fd, bytes / 2, false, &imported), 0);
+    assert_int_not_equal(gpu->virtual_import(fd, bytes * 2, false, &imported), 0);
+    OK(gpu->virtual_import(fd, bytes, false, &imported));
+    close(fd);
+    OK(gpu->virtual_unmap(own, bytes));
+    device_read(&last, (char *)imported + bytes - 1, 1);
+    assert_int_equal(last, 'x');
+
+    struct flags flags = flags_create();
+    OK(gpu->stream_wait64(stream, flags.mapped, 1));
+    OK(gpu->virtual_unmap(imported, bytes));
+    *flags.host = 1;
+    OK(gpu->stream_synchronize(stream));
+    flags_destroy(flags);
+}
+
 static int tests_run(void)
 {
     const struct CMUnitTest tests[] = {
@@ -434,6 +463,7 @@ static int tests_run(void)
         cmocka_unit_test(a_scope_may_allocate_during_capture),
     };
     const struct CMUnitTest of_cuda[] = {
+        cmocka_unit_test(virtual_memory_is_unmapped_beside_a_waiting_stream),
         cmocka_unit_test(enter_is_undone_by_leave),
         cmocka_unit_test(enter_keeps_the_applications_context),
     };

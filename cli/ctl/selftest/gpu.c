@@ -4,7 +4,10 @@
 #include "cli/ctl/selftest/direct.h"
 #include "gpu/api.h"
 #include "gpu/program.h"
+#include "proto/frame.h"
+#include "proto/limits.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -204,11 +207,20 @@ static coll_status check_graphs(struct tested_gpu *gpu, struct error *err)
     return COLL_OK;
 }
 
-/* The daemon's part: opens the handle, and doubles the words there. */
+static coll_status import_double(struct tested_gpu *gpu, void *base, struct error *err)
+{
+    TRY(double_enqueue(gpu, base, base), "launch a kernel");
+    TRY(gpu->driver->stream_synchronize(gpu->stream), "run a kernel on imported memory");
+    return COLL_OK;
+}
+
+/* The daemon's part: imports the memory, and any virtual memory, and doubles the words in each. */
 static coll_status importer_serve(struct tested_gpu *gpu, enum gpu_vendor vendor, struct error *err)
 {
     uint8_t handle[GPU_HANDLE_BYTES];
-    if (recv(gpu->importer, handle, sizeof handle, 0) != sizeof handle)
+    int fds[FRAME_MAX_FDS] = FRAME_NO_FDS;
+    poll(&(struct pollfd){.fd = gpu->importer, .events = POLLIN}, 1, -1);
+    if (frame_receive(gpu->importer, handle, sizeof handle, fds) != sizeof handle)
         return COLL_OK;
     gpu->driver = gpu_driver_load(vendor, err);
     if (!gpu->driver || check_open(gpu, err))
@@ -218,9 +230,15 @@ static coll_status importer_serve(struct tested_gpu *gpu, enum gpu_vendor vendor
     TRY(gpu->driver->ipc_open(handle, &base, &bytes), "import memory");
     if (bytes < SELFTEST_ARENA_BYTES)
         return error_set(err, COLL_ERR_DEVICE, "an import has only %zu bytes", bytes);
-    TRY(double_enqueue(gpu, base, base), "launch a kernel");
-    TRY(gpu->driver->stream_synchronize(gpu->stream), "run a kernel on imported memory");
+    if (import_double(gpu, base, err))
+        return err->status;
     TRY(gpu->driver->ipc_close(base), "close an import");
+    if (fds[0] < 0)
+        return COLL_OK;
+    TRY(gpu->driver->virtual_import(fds[0], GPU_PAGE_BYTES, true, &base), "import virtual memory");
+    if (import_double(gpu, base, err))
+        return err->status;
+    TRY(gpu->driver->virtual_unmap(base, GPU_PAGE_BYTES), "unmap virtual memory");
     return COLL_OK;
 }
 
@@ -248,19 +266,26 @@ static coll_status words_copy(struct tested_gpu *gpu, void *to, const void *from
     return COLL_OK;
 }
 
+/* Where there is no virtual memory, coll_mem_alloc() does without. */
 static coll_status check_sharing(struct tested_gpu *gpu, struct error *err)
 {
     uint8_t handle[GPU_HANDLE_BYTES];
+    void *memories[2] = {gpu->memory};
+    CLEANUP(close_fd) int fd = -1;
+    if (gpu->driver->virtual_alloc && !gpu->driver->virtual_alloc(GPU_PAGE_BYTES, &memories[1]))
+        TRY(gpu->driver->virtual_export(memories[1], &fd), "export virtual memory");
     words_fill(gpu->page, 7);
-    if (words_copy(gpu, gpu->memory, gpu->page->words, err))
-        return err->status;
+    for (size_t i = 0; i < 2 && memories[i]; i++)
+        if (words_copy(gpu, memories[i], gpu->page->words, err))
+            return err->status;
     TRY(gpu->driver->ipc_export(gpu->memory, handle), "export memory");
-    if (send(gpu->importer, handle, sizeof handle, MSG_NOSIGNAL) != sizeof handle ||
+    if (frame_send(gpu->importer, handle, sizeof handle, &fd, fd >= 0) != sizeof handle ||
         recv(gpu->importer, err, sizeof *err, 0) != sizeof *err)
         return error_set(err, COLL_ERR_DEVICE, "the process that imports died");
-    if (err->status || words_copy(gpu, gpu->page->words, gpu->memory, err))
-        return err->status;
-    return words_expect(gpu->page, 7, 2, err);
+    for (size_t i = 0; !err->status && i < 2 && memories[i]; i++)
+        if (!words_copy(gpu, gpu->page->words, memories[i], err))
+            words_expect(gpu->page, 7, 2, err);
+    return err->status;
 }
 
 /* The next GPU that this one reaches, or itself. */

@@ -35,8 +35,8 @@ struct engine_call *engine_call_new(struct member *member, size_t extent_count, 
 static struct region *call_find_region(const struct engine_call *call, enum side side)
 {
     const struct member *member = call->member;
-    return region_find(call->request.buffers[side].region,
-                       member->comm->rank_map->owners[member->index]);
+    return region_find_mapped(call->request.buffers[side].region,
+                              member->comm->rank_map->owners[member->index]);
 }
 
 struct engine_call *engine_call_decode(struct member *member, const Colld__Submit *submit,

@@ -8,6 +8,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -245,6 +246,60 @@ static void test_what_a_client_brings_back(struct test_rank *self)
     bystander_check(self);
 }
 
+static void test_deposits(struct test_rank *self)
+{
+    struct error err;
+    struct raw_rank raw;
+    Colld__Join join = raw_join_message("job", 0, 1);
+    raw_rank_join(&raw, rank_daemon(self), &join);
+    CLEANUP(close_fd) int memory = memfd_make(MIB, false);
+    Colld__Rpc *deposit = RPC(DEPOSIT, deposit, &(Colld__Deposit)COLLD__DEPOSIT__INIT);
+    descriptor_check(&raw.rpc, deposit, -1, "lacks its descriptor");
+    Colld__GpuId gpu = {PROTOBUF_C_MESSAGE_INIT(&colld__gpu_id__descriptor),
+                        .uuid = {16, (uint8_t[16]){0}}};
+    descriptor_check(&raw.rpc,
+                     RPC(IMPORT, import, MESSAGE(Import, import, &gpu, .virtual_bytes = 2 * MIB)),
+                     -1, "needs a descriptor");
+
+    CLEANUP(rpc_reply_clear) struct rpc_reply kept = RPC_REPLY_INIT, fetched = RPC_REPLY_INIT;
+    CHECK(!rpc_call_with_fd(&raw.rpc, deposit, memory, COLLD__REPLY__BODY_REGION, &kept, &err));
+    uint64_t id = kept.reply->region->id;
+    CHECK(!rpc_call(&raw.rpc,
+                    RPC(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, raw.handle, 0, id)),
+                    RPC_TIMEOUT, COLLD__REPLY__BODY_REGION, &fetched, &err));
+    CHECK(lseek(fetched.fds[0], 0, SEEK_END) == MIB);
+    raw_rank_close(&raw);
+    bystander_check(self);
+}
+
+/* The daemon is stopped, so it finds them all in one read or few. Every third has a descriptor. */
+static void test_descriptors_stay_with_their_messages(struct test_rank *self)
+{
+    enum { COUNT = 30 };
+    CLEANUP(rpc_close) struct rpc_client rpc;
+    raw_rpc(&rpc, rank_daemon(self));
+    CLEANUP(close_fd) int memory = memfd_make(MIB, false);
+    uint8_t frame[1024];
+    rank_kill_daemon(self, SIGSTOP);
+    for (uint64_t id = 1; id <= COUNT; id++) {
+        Colld__Rpc *deposit = RPC(DEPOSIT, deposit, &(Colld__Deposit)COLLD__DEPOSIT__INIT);
+        deposit->id = id;
+        size_t size = frame_size(&deposit->base), first = id % 2 ? size : 3;
+        frame_pack(&deposit->base, frame);
+        CHECK(frame_send(rpc.socket, frame, first, &memory, id % 3 == 0) == (ssize_t)first);
+        CHECK(first == size || raw_send(rpc.socket, frame + first, size - first));
+    }
+    rank_kill_daemon(self, SIGCONT);
+    for (int heard = 0; heard < COUNT; heard++) {
+        CHECK(recv(rpc.socket, frame, FRAME_HEADER_BYTES, MSG_WAITALL) == FRAME_HEADER_BYTES);
+        size_t size = frame_payload_size(frame);
+        CHECK(size <= sizeof frame && recv(rpc.socket, frame, size, MSG_WAITALL) == (ssize_t)size);
+        Colld__Reply *reply = colld__reply__unpack(NULL, size, frame);
+        CHECK(reply && !reply->status == (reply->id % 3 == 0));
+        colld__reply__free_unpacked(reply, NULL);
+    }
+}
+
 /* Such a lock lasts while the daemon has the file, so the rank would be awaited for ever. */
 static void test_lock_without_a_process(struct test_rank *self)
 {
@@ -334,6 +389,9 @@ static const struct test tests[] = {
     {"what-is-not-its-own", test_what_is_not_its_own, "AA", TEST_FRESH_DAEMONS},
     {"descriptors-are-not-kept", test_descriptors_are_not_kept, "A", 0},
     {"what-a-client-brings-back", test_what_a_client_brings_back, "A", 0},
+    {"deposits", test_deposits, "A", 0},
+    {"descriptors-stay-with-their-messages", test_descriptors_stay_with_their_messages, "A",
+     TEST_FRESH_DAEMONS},
     {"lock-without-a-process", test_lock_without_a_process, "A", 0},
     {"spares-hear-last", test_spares_hear_last, "A", 0},
     {"client-that-never-reads", test_client_that_never_reads, "A", 0},

@@ -117,6 +117,23 @@ static void test_overlong_buffered_send(struct test_rank *self)
     raw_rank_close(&raw);
 }
 
+static void test_deposit_is_no_buffer(struct test_rank *self)
+{
+    struct raw_rank raw;
+    Colld__Join join = raw_join_message("deposit", 0, 1);
+    raw_rank_join(&raw, rank_daemon(self), &join);
+    CLEANUP(rpc_reply_clear) struct rpc_reply kept = RPC_REPLY_INIT;
+    CHECK(!rpc_call_with_fd(&raw.rpc, RPC(DEPOSIT, deposit, &(Colld__Deposit)COLLD__DEPOSIT__INIT),
+                            raw.joined.fds[0], COLLD__REPLY__BODY_REGION, &kept,
+                            &(struct error){0}));
+    struct request request = raw_rank_request(&raw);
+    request.buffers[SIDE_INPUT].region = kept.reply->region->id;
+    request_queue(&raw, 0, &request);
+    CHECK_EVENTUALLY(atomic_load(&raw.shm.header->status) == COLL_ERR_INVALID);
+    CHECK_THAT(strstr(raw.shm.header->text, "buffer"), "%s", raw.shm.header->text);
+    raw_rank_close(&raw);
+}
+
 static void test_overrun_queue(struct test_rank *self)
 {
     struct raw_rank raw;
@@ -244,6 +261,7 @@ static void test_scribbler(struct test_rank *self)
 static const struct test tests[] = {
     {"bad-requests", test_bad_requests, "aa", TEST_UNJOINED},
     {"overlong-buffered-send", test_overlong_buffered_send, "a", TEST_UNJOINED},
+    {"deposit-is-no-buffer", test_deposit_is_no_buffer, "A", 0},
     {"overrun-queue", test_overrun_queue, "a", TEST_UNJOINED},
     {"queue-wraps", test_queue_wraps, "a", TEST_UNJOINED},
     {"calls-in-reverse", test_calls_in_reverse, "a", TEST_UNJOINED},

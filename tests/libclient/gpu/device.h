@@ -55,12 +55,12 @@ void check_driver(const char *file, int line, const char *call, int error);
 extern const struct mode mode_stream, mode_second_stream, mode_default_stream;
 
 /* memory.c */
-extern const struct memory memory_device;     /* cuMemAlloc */
-extern const struct memory memory_middle;     /* the middle of a larger cuMemAlloc */
-extern const struct memory memory_in_large;   /* the start of a cuMemAlloc of 64 MiB */
-extern const struct memory memory_shared_gpu; /* coll_mem_alloc */
-extern const struct memory memory_pooled;     /* cuMemAllocAsync */
-extern const struct memory memory_mapped;     /* cuMemCreate */
+extern const struct memory memory_device;                 /* cuMemAlloc */
+extern const struct memory memory_middle;                 /* the middle of a larger cuMemAlloc */
+extern const struct memory memory_in_large;               /* the start of a cuMemAlloc of 64 MiB */
+extern const struct memory memory_shared_gpu;             /* coll_mem_alloc */
+extern const struct memory memory_pooled;                 /* cuMemAllocAsync */
+extern const struct memory memory_mapped, memory_virtual; /* cuMemCreate */
 extern const struct memory memory_managed;
 extern const struct memory memory_pinned;
 

@@ -76,17 +76,26 @@ static void mapped_allocate(struct buffer *buffer)
     api_access access = {properties.location, CUDA_ACCESS_READ_WRITE};
     size_t bytes = mapped_bytes(buffer);
     unsigned long long physical = 0;
-    CHECK_GPU(device.cuda.physical_create(&physical, bytes, &properties, 0));
-    CHECK_GPU(device.cuda.address_reserve((void **)&buffer->base, bytes, 0, NULL, 0));
-    CHECK_GPU(device.cuda.address_map(buffer->base, bytes, 0, physical, 0));
-    CHECK_GPU(device.cuda.physical_release(physical));
-    CHECK_GPU(device.cuda.address_allow(buffer->base, bytes, &access, 1));
+    CHECK_GPU(device.api.physical_create(&physical, bytes, &properties, 0));
+    CHECK_GPU(device.api.address_reserve((void **)&buffer->base, bytes, 0, NULL, 0));
+    CHECK_GPU(device.api.address_map(buffer->base, bytes, 0, physical, 0));
+    CHECK_GPU(device.api.physical_release(physical));
+    CHECK_GPU(device.api.address_allow(buffer->base, bytes, &access, 1));
 }
 
 static void mapped_release(struct buffer *buffer)
 {
-    CHECK_GPU(device.cuda.address_unmap(buffer->base, mapped_bytes(buffer)));
-    CHECK_GPU(device.cuda.address_free(buffer->base, mapped_bytes(buffer)));
+    CHECK_GPU(device.api.address_unmap(buffer->base, mapped_bytes(buffer)));
+    CHECK_GPU(device.api.address_free(buffer->base, mapped_bytes(buffer)));
+}
+
+/* The application's own, as from NCCL's ncclMemAlloc(). HIP's has none. */
+static void virtual_allocate(struct buffer *buffer)
+{
+    if (!device.driver->virtual_alloc || !suite_setting("SIMULATED_PEER_ACCESS", 1))
+        mapped_allocate(buffer);
+    else
+        CHECK_GPU(device.driver->virtual_alloc(mapped_bytes(buffer), (void **)&buffer->base));
 }
 
 static void managed_allocate(struct buffer *buffer)
@@ -116,6 +125,8 @@ const struct memory memory_pooled = {"cuMemAllocAsync", pooled_allocate, pooled_
                                      false};
 const struct memory memory_mapped = {"cuMemCreate", mapped_allocate, mapped_release, gpu_copy,
                                      false};
+const struct memory memory_virtual = {"cuMemCreate with a descriptor", virtual_allocate,
+                                      mapped_release, gpu_copy, false};
 const struct memory memory_managed = {"managed", managed_allocate, device_release, gpu_copy, false};
 const struct memory memory_pinned = {"pinned", pinned_allocate, pinned_release, NULL, false};
 
@@ -123,7 +134,7 @@ const struct memory memory_pinned = {"pinned", pinned_allocate, pinned_release, 
     MODES(&mode_stream, &mode_blocking, &mode_stream, &mode_request, &mode_default_stream)
 
 const struct palette device_palette = {
-    MEMORIES(&memory_device, &memory_middle, &memory_device, &memory_shared_gpu), EVERY_MODE};
+    MEMORIES(&memory_device, &memory_middle, &memory_virtual, &memory_shared_gpu), EVERY_MODE};
 const struct palette staged_palette = {MEMORIES(&memory_pooled, &memory_mapped, &memory_managed),
                                        EVERY_MODE};
 const struct palette mixed_palette = {MEMORIES(&memory_device, &memory_middle, &memory_shared_gpu,

@@ -310,52 +310,56 @@ static void test_threads(struct test_rank *self)
     CHECK(pthread_join(thread, NULL) == 0);
 }
 
-/* Gives each rank two imports. Returns how many this one had before, or -1 if that is unknown. */
-static long imports_make(struct graph *graph, struct test_rank *self)
+/* Gives each rank an import. Returns how many this one had before, or -1 if that is unknown. */
+static long import_make(struct buffer *buffer, struct test_rank *self, const struct memory *memory)
 {
-    graph_prepare(graph, self,
-                  &(struct recipe){ALLREDUCE, COLL_INT32, .count = MIB,
-                                   .memory = {&memory_shared_gpu, &memory_shared_gpu}},
-                  1);
+    buffer_allocate(buffer, memory, self->client, 4 * MIB);
     long before = kernels_use_exports() ? simulator_count(self, "simulated_open_imports") : -1;
-    graph_record_together(graph, self);
-    CHECK_EVENTUALLY(before < 0 || simulator_count(self, "simulated_open_imports") == before + 2);
+    rank_meet(self);
+    colld_comm_register(self->comm, buffer->base);
+    CHECK_EVENTUALLY(before < 0 || simulator_count(self, "simulated_open_imports") == before + 1);
     return before;
 }
 
-static bool imports_are_closed(const struct test_rank *self, long before)
+static void import_drop(struct buffer *buffer, struct test_rank *self, int rank)
+{
+    rank_meet(self);
+    if (self->rank == rank) {
+        colld_comm_deregister(self->comm, buffer->base);
+        buffer_release(buffer);
+    }
+    rank_meet(self);
+}
+
+static bool import_is_closed(const struct test_rank *self, long before)
 {
     return before < 0 || simulator_count(self, "simulated_open_imports") == before;
 }
 
 /*
  * Rank 1 frees zero-copy memory while rank 0 has a receive waiting. That needs rank 0's next send,
- * which an unmapping would hold up. The memory goes once they are done.
+ * which closing an IPC handle would hold up. So only virtual memory goes before they are done.
  */
-static void free_beside_a_waiting_receive(struct test_rank *self, coll_comm *comm)
+static void free_beside_a_waiting_receive(struct test_rank *self, coll_comm *comm,
+                                          const struct memory *memory)
 {
     coll_call first = {sizeof first, COLL_ON_STREAM, .stream = device.streams[0]};
     coll_call second = {sizeof second, COLL_ON_STREAM, .stream = device.streams[1]};
-    struct graph graph;
-    struct buffer buffer;
+    struct buffer buffer, shown;
+    check_case("%s%s", memory->name, comm == self->comm ? "" : ", of another client");
     buffer_allocate(&buffer, &memory_device, self->client, 2);
-    long imports = imports_make(&graph, self);
+    long imports = import_make(&shown, self, memory);
     if (self->rank == 0)
         CHECK_OK(coll_recv(comm, buffer.base, 1, COLL_UINT8, 1, &first));
-    rank_meet(self);
-    if (self->rank == 1)
-        graph_destroy(&graph);
-    rank_meet(self);
+    import_drop(&shown, self, 1);
+    if (self->rank == 0 && memory != &memory_device)
+        CHECK_EVENTUALLY(import_is_closed(self, imports));
     if (self->rank == 1)
         CHECK_OK(coll_recv(comm, buffer.base, 1, COLL_UINT8, 0, &second));
     CHECK_OK(coll_send(comm, buffer.base + 1, 1, COLL_UINT8, !self->rank, &second));
     CHECK_OK(coll_comm_flush(comm));
-    if (self->rank == 0)
-        CHECK_EVENTUALLY(imports_are_closed(self, imports));
-    rank_meet(self);
-    if (self->rank == 0)
-        graph_destroy(&graph);
-    CHECK_EVENTUALLY(imports_are_closed(self, imports));
+    import_drop(&shown, self, 0);
+    CHECK_EVENTUALLY(import_is_closed(self, imports));
     buffer_release(&buffer);
 }
 
@@ -363,61 +367,73 @@ static void test_free_beside_a_waiting_receive(struct test_rank *self)
 {
     struct test_rank other = *self;
     kernels_join(self);
-    free_beside_a_waiting_receive(self, self->comm);
-    check_case("of another client");
+    free_beside_a_waiting_receive(self, self->comm, &memory_shared_gpu);
+    free_beside_a_waiting_receive(self, self->comm, &memory_virtual);
+    free_beside_a_waiting_receive(self, self->comm, &memory_device);
     CHECK_OK(coll_connect(rank_daemon(self)->socket, &other.client));
     CHECK_OK(rank_join(&other, "other", &(coll_comm_options){.tuning = ONLY_KERNELS}));
-    free_beside_a_waiting_receive(self, other.comm);
+    free_beside_a_waiting_receive(self, other.comm, &memory_device);
     coll_disconnect(other.client);
 }
 
-/* Rank 0 makes a group over both communicators, which the next always follows before it has ended.
- */
-static void group_keep_busy(coll_comm *const comms[2], char *memory, void *event,
-                            unsigned milliseconds)
+static void group_with_itself(coll_comm *const comms[2], uint8_t *memory)
 {
     coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
-    CHECK_GPU(device.driver->event_record(event, call.stream));
-    stream_delay(call.stream, milliseconds);
     CHECK_OK(coll_group_start());
     for (int i = 0; i < 2; i++) {
         CHECK_OK(coll_send(comms[i], memory, 1, COLL_UINT8, 0, &call));
         CHECK_OK(coll_recv(comms[i], memory + 1 + i, 1, COLL_UINT8, 0, &call));
     }
     CHECK_OK(coll_group_end());
-    while (device.driver->event_query(event) == GPU_NOT_READY)
-        usleep(50);
+    CHECK_GPU(device.driver->stream_synchronize(call.stream));
 }
 
-static void test_free_beside_busy_groups(struct test_rank *self)
+/* Rank 0 could launch its graph just as a handle is closed, unless it is in a call meanwhile. */
+static void test_free_beside_a_graph(struct test_rank *self)
 {
     struct graph graph;
-    void *memory, *event;
+    struct buffer buffer, shown;
     kernels_join(self);
     coll_comm *comms[2] = {self->comm};
     CHECK_OK(coll_comm_split(self->comm, 0, 0, NULL, &comms[1]));
-    CHECK_GPU(device.driver->memory_alloc(3, &memory));
-    CHECK_GPU(device.driver->event_create(&event));
-    long imports = imports_make(&graph, self);
+    buffer_allocate(&buffer, &memory_device, self->client, 3);
+    graph_capture(&graph, self,
+                  &(struct recipe){ALLREDUCE, COLL_INT32, .count = 1,
+                                   .memory = {&memory_device, &memory_device}},
+                  1, false);
+    long imports = import_make(&shown, self, &memory_shared_gpu);
+    import_drop(&shown, self, 0);
+    import_drop(&shown, self, 1);
+    CHECK_EVENTUALLY(import_is_closed(self, imports));
+
+    imports = import_make(&shown, self, &memory_device);
+    import_drop(&shown, self, 1);
+    CHECK(self->rank == 1 || imports < 0 || !import_is_closed(self, imports));
     if (self->rank == 0)
-        group_keep_busy(comms, memory, event, 200);
+        CHECK_EVENTUALLY((group_with_itself(comms, buffer.base), import_is_closed(self, imports)));
     rank_meet(self);
-    if (self->rank == 1)
-        graph_destroy(&graph);
-    while (self->rank == 0 && !imports_are_closed(self, imports))
-        group_keep_busy(comms, memory, event, 2);
     CHECK_OK(coll_comm_leave(comms[1]));
-    rank_meet(self);
     if (self->rank == 0)
-        graph_destroy(&graph);
-    CHECK_GPU(device.driver->event_destroy(event));
-    CHECK_GPU(device.driver->memory_free(memory));
+        buffer_release(&shown);
+    graph_destroy(&graph);
+    buffer_release(&buffer);
+}
+
+static void test_free_waits_for_streams(struct test_rank *self)
+{
+    void *memory;
+    CHECK_OK(coll_mem_alloc(self->client, 2 * MIB, device.ordinal, &memory));
+    stream_delay(device.streams[0], 50);
+    CHECK_GPU(device.driver->memory_fill(memory, 1, 2 * MIB, device.streams[0]));
+    CHECK_OK(coll_mem_free(self->client, memory));
+    CHECK_GPU(device.driver->stream_query(device.streams[0]));
 }
 
 const struct test zero_copy_tests[] = {
     {"kernels-zero-copy-freed-beside-a-receive", test_free_beside_a_waiting_receive, "aa",
      TEST_UNJOINED},
-    {"kernels-zero-copy-freed-beside-groups", test_free_beside_busy_groups, "aa", TEST_UNJOINED},
+    {"kernels-zero-copy-freed-beside-a-graph", test_free_beside_a_graph, "aa", TEST_UNJOINED},
+    {"free-waits-for-streams", test_free_waits_for_streams, "a", TEST_UNJOINED},
     {"kernels-zero-copy", test_zero_copy, "aa aaa", TEST_UNJOINED},
     {"kernels-zero-copy-late", test_late_kernel_touches_nothing, "aa", TEST_UNJOINED},
     {"kernels-zero-copy-borrower-dies", test_borrower_dies, "aa aaa", TEST_UNJOINED},

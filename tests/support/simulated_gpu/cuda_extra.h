@@ -6,26 +6,8 @@
 #include <dlfcn.h>
 #include <stdbool.h>
 
-struct cuda_location {
-    int type, device;
-};
-
-struct cuda_physical_properties {
-    int type, handle_types;
-    struct cuda_location location;
-    void *windows_only;
-    unsigned char flags[8];
-};
-
-struct cuda_access {
-    struct cuda_location location;
-    int flags;
-};
-
 #ifndef API_VENDOR_TYPES
 typedef int api_granularity_kind;
-typedef struct cuda_physical_properties api_physical_properties;
-typedef struct cuda_access api_access;
 #endif
 
 enum {
@@ -54,9 +36,6 @@ enum {
     CUDA_STREAM_LEGACY = 1,
     CUDA_CAPTURE_STATUS_INVALIDATED = 2,
     CUDA_ATTACH_GLOBAL = 1,
-    CUDA_PHYSICAL_PINNED = 1,
-    CUDA_LOCATION_DEVICE = 1,
-    CUDA_ACCESS_READ_WRITE = 3,
 };
 
 struct cuda_extra {
@@ -71,17 +50,6 @@ struct cuda_extra {
     api_result (*pool_free)(api_address address, api_stream);
     api_result (*physical_granularity)(size_t *bytes, const api_physical_properties *,
                                        api_granularity_kind);
-    api_result (*physical_create)(unsigned long long *physical, size_t bytes,
-                                  const api_physical_properties *, unsigned long long flags);
-    api_result (*physical_release)(unsigned long long physical);
-    api_result (*address_reserve)(api_address *address, size_t bytes, size_t alignment,
-                                  api_address hint, unsigned long long flags);
-    api_result (*address_free)(api_address address, size_t bytes);
-    api_result (*address_map)(api_address address, size_t bytes, size_t offset,
-                              unsigned long long physical, unsigned long long flags);
-    api_result (*address_unmap)(api_address address, size_t bytes);
-    api_result (*address_allow)(api_address address, size_t bytes, const api_access *,
-                                size_t count);
     api_result (*copy)(api_address to, api_address from, size_t bytes);
     api_result (*copy_to_device)(api_address to, const void *from, size_t bytes);
     api_result (*copy_to_host)(void *to, api_address from, size_t bytes);
@@ -100,13 +68,6 @@ struct cuda_extra {
     X(pool_alloc, cuMemAllocAsync)                                                                 \
     X(pool_free, cuMemFreeAsync)                                                                   \
     X(physical_granularity, cuMemGetAllocationGranularity)                                         \
-    X(physical_create, cuMemCreate)                                                                \
-    X(physical_release, cuMemRelease)                                                              \
-    X(address_reserve, cuMemAddressReserve)                                                        \
-    X(address_free, cuMemAddressFree)                                                              \
-    X(address_map, cuMemMap)                                                                       \
-    X(address_unmap, cuMemUnmap)                                                                   \
-    X(address_allow, cuMemSetAccess)                                                               \
     X(copy, cuMemcpy)                                                                              \
     X(copy_to_device, cuMemcpyHtoD_v2)                                                             \
     X(copy_to_host, cuMemcpyDtoH_v2)                                                               \

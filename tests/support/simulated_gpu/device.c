@@ -197,6 +197,8 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
         *value = 9;
     else if (attribute == CUDA_DEVICE_PROCESSORS)
         *value = 32;
+    else if (attribute == CUDA_DEVICE_VIRTUAL_FOR_NICS)
+        *value = 1;
     else if (attribute == CUDA_DEVICE_FLUSH_OPTIONS)
         *value = CUDA_FLUSH_BY_HOST;
     else if (attribute == CUDA_DEVICE_MINOR || attribute == CUDA_DEVICE_WRITES_ORDERING)

@@ -63,6 +63,7 @@ static int handle_import(const struct handle *handle, api_address *base)
     }
     region->inode = handle->inode;
     region->opens = 1;
+    region->is_imported = true;
     for (int device = 0; device < machine.device_count; device++)
         if ((uint64_t)machine.physical_ids[device] == handle->physical)
             region->device = device;
@@ -112,7 +113,7 @@ unsigned simulated_open_imports(void)
     unsigned count = 0;
     pthread_mutex_lock(&simulator_lock);
     list_for_each(struct region, region, &regions, node)
-        count += region->kind == REGION_IMPORTED;
+        count += region->is_imported;
     pthread_mutex_unlock(&simulator_lock);
     return count;
 }

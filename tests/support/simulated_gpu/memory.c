@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #define POISON 0xa5
 #define NAME_SIZE 128
@@ -20,7 +21,7 @@ static uint64_t bytes_allocated_here(int device)
 {
     uint64_t bytes = 0;
     list_for_each(struct region, region, &regions, node)
-        if (region->device == device &&
+        if (region->device == device && !region->is_imported &&
             (region->kind == REGION_DEVICE || region->kind == REGION_POOLED || region->reservation))
             bytes += region->bytes;
     return bytes;
@@ -44,6 +45,16 @@ int physical_create(int device, size_t bytes)
     return fd;
 }
 
+int physical_identify(const char *link)
+{
+    char target[2 * NAME_SIZE] = "", prefix[NAME_SIZE];
+    int length = snprintf(prefix, sizeof prefix, "/memfd:simulated-gpu:%s:", machine.name);
+    if (readlink(link, target, sizeof target - 1) < 0 ||
+        strncmp(target, prefix, (size_t)length) != 0)
+        return -1;
+    return (int)strtol(target + length, NULL, 10);
+}
+
 struct memory_usage {
     const char *name;
     size_t count;
@@ -56,26 +67,32 @@ static int inode_differs(const void *a, const void *b)
     return memcmp(a, b, sizeof(uint64_t));
 }
 
+static void usage_count(struct memory_usage *usage, uint64_t inode, uint64_t bytes)
+{
+    size_t before = usage->count;
+    if (before < ARRAY_SIZE(usage->inodes))
+        lsearch(&inode, usage->inodes, &usage->count, sizeof inode, inode_differs);
+    usage->bytes += usage->count > before ? bytes : 0;
+}
+
 static void usage_add(struct memory_usage *usage, const char *maps)
 {
     FILE *file = fopen(maps, "re");
     char line[512];
-    while (file && fgets(line, sizeof line, file) && usage->count < ARRAY_SIZE(usage->inodes)) {
+    while (file && fgets(line, sizeof line, file)) {
         if (!strstr(line, usage->name))
             continue;
         char *rest = line; /* start-end permissions offset device inode name */
         uint64_t start = strtoull(rest, &rest, 16);
         uint64_t end = strtoull(rest + 1, &rest, 16);
-        uint64_t inode = strtoull(strchr(strchr(rest, ':'), ' '), NULL, 10);
-        size_t before = usage->count;
-        lsearch(&inode, usage->inodes, &usage->count, sizeof inode, inode_differs);
-        usage->bytes += usage->count > before ? end - start : 0;
+        usage_count(usage, strtoull(strchr(strchr(rest, ':'), ' '), NULL, 10), end - start);
     }
     if (file)
         fclose(file);
 }
 
-/* Counts what any process still maps, so an import that outlives its allocation shows. */
+/* Counts what any process still maps or has a descriptor of, so an import that outlives its
+ * allocation shows. */
 int cuMemGetInfo_v2(size_t *free, size_t *total)
 {
     ENTER(NEEDS_CONTEXT);
@@ -86,6 +103,15 @@ int cuMemGetInfo_v2(size_t *free, size_t *total)
         return API_NOT_SUPPORTED;
     for (size_t i = 0; i < paths.gl_pathc; i++)
         usage_add(&usage, paths.gl_pathv[i]);
+    globfree(&paths);
+    if (glob("/proc/[0-9]*/fd/*", GLOB_NOSORT, NULL, &paths))
+        return API_NOT_SUPPORTED;
+    struct stat status;
+    for (size_t i = 0; i < paths.gl_pathc; i++)
+        if (physical_identify(paths.gl_pathv[i]) ==
+                machine.physical_ids[context_current()->device] &&
+            !stat(paths.gl_pathv[i], &status))
+            usage_count(&usage, status.st_ino, (uint64_t)status.st_size);
     globfree(&paths);
     *total = machine.memory_bytes;
     *free = *total - min_u64(usage.bytes, *total);
@@ -283,6 +309,10 @@ static int attribute_read(const struct region *region, int attribute, void *valu
         *(char **)value = range->address;
     else if (attribute == CUDA_POINTER_RANGE_SIZE)
         *(size_t *)value = range->bytes;
+    else if (attribute == CUDA_POINTER_HANDLE_TYPES)
+        *(uint64_t *)value = region->kind == REGION_MAPPED && region->fd >= 0 ? CUDA_HANDLE_FD : 0;
+    else if (attribute == CUDA_POINTER_MAPPING_SIZE)
+        *(size_t *)value = region->bytes;
     else
         return API_INVALID_VALUE;
     return 0;

@@ -98,10 +98,11 @@ struct region {
     char *backing; /* for the simulator */
     uint64_t id;
     int device;
-    uint32_t access; /* bit n: kernels on device n may use it */
-    int fd;          /* REGION_DEVICE */
-    uint64_t inode;  /* REGION_IMPORTED */
-    unsigned opens;  /* REGION_IMPORTED */
+    uint32_t access;  /* bit n: kernels on device n may use it */
+    int fd;           /* if it can be exported */
+    bool is_imported; /* of any kind */
+    uint64_t inode;   /* REGION_IMPORTED */
+    unsigned opens;   /* REGION_IMPORTED */
     struct region *reservation;
 };
 extern struct list regions;
@@ -130,6 +131,8 @@ char *region_translate(const void *address, size_t bytes, int device);
 
 /* Poisoned memory of a device, as a memfd. -1 if it does not fit. */
 int physical_create(int device, size_t bytes);
+/* The physical id of the GPU whose memory a link in /proc leads to, or -1. */
+int physical_identify(const char *link);
 
 /* stream.c */
 

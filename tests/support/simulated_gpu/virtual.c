@@ -1,12 +1,24 @@
 /* Physical memory mapped into reserved addresses, as in PyTorch's expandable segments. */
 #include "tests/support/simulated_gpu/simulator.h"
 
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
 #define GRANULE (2 * MIB)
 
 struct physical {
     int fd, device;
     size_t bytes;
+    bool is_exportable, is_imported;
 };
+
+static int physical_open(unsigned long long *handle, struct physical physical)
+{
+    *handle = (uintptr_t)memcpy(simulator_alloc(sizeof physical), &physical, sizeof physical);
+    return 0;
+}
 
 static bool granular(size_t bytes)
 {
@@ -36,10 +48,48 @@ int cuMemCreate(unsigned long long *handle, size_t bytes, const api_physical_pro
     int fd = physical_create(properties->location.device, bytes);
     if (fd < 0)
         return API_OUT_OF_MEMORY;
-    struct physical *physical = simulator_alloc(sizeof *physical);
-    *physical = (struct physical){fd, properties->location.device, bytes};
-    *handle = (uintptr_t)physical;
-    return 0;
+    return physical_open(handle,
+                         (struct physical){fd, properties->location.device, bytes,
+                                           properties->handle_types & CUDA_HANDLE_FD, false});
+}
+
+int cuMemRetainAllocationHandle(unsigned long long *handle, void *address)
+{
+    ENTER(NEEDS_INIT);
+    const struct region *region = region_find(address);
+    if (!region || region->kind != REGION_MAPPED)
+        return API_INVALID_VALUE;
+    return physical_open(handle,
+                         (struct physical){fcntl(region->fd, F_DUPFD_CLOEXEC, 0), region->device,
+                                           region->bytes, region->fd >= 0, false});
+}
+
+int cuMemExportToShareableHandle(void *fd, unsigned long long handle, api_handle_type type,
+                                 unsigned long long flags)
+{
+    ENTER(NEEDS_INIT);
+    const struct physical *physical = (struct physical *)(uintptr_t)handle;
+    if (flags || type != CUDA_HANDLE_FD || !physical->is_exportable)
+        return API_INVALID_VALUE;
+    return (*(int *)fd = dup(physical->fd)) < 0 ? API_OUT_OF_MEMORY : 0;
+}
+
+int cuMemImportFromShareableHandle(unsigned long long *handle, void *shared, api_handle_type type)
+{
+    ENTER(NEEDS_HEALTH);
+    int fd = (int)(intptr_t)shared;
+    struct stat status;
+    if (type != CUDA_HANDLE_FD || fstat(fd, &status))
+        return API_INVALID_VALUE;
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    int id = physical_identify(path), device = id < 0 ? -1 : machine.device_count - 1;
+    while (device > 0 && machine.physical_ids[device] != id)
+        device--;
+    if (device < 0 || (machine.physical_ids[device] != id && !machine.peer_access))
+        return API_INVALID_VALUE;
+    return physical_open(handle, (struct physical){fcntl(fd, F_DUPFD_CLOEXEC, 0), device,
+                                                   (size_t)status.st_size, false, true});
 }
 
 int cuMemRelease(unsigned long long handle)
@@ -102,6 +152,8 @@ int cuMemMap(api_address address, size_t bytes, size_t offset, unsigned long lon
         return API_INVALID_VALUE;
     struct region *region = region_create_within(reservation, address, bytes);
     region->device = physical->device;
+    region->is_imported = physical->is_imported;
+    region->fd = physical->is_exportable ? fcntl(physical->fd, F_DUPFD_CLOEXEC, 0) : -1;
     if (region_back(region, physical->fd))
         return 0;
     region_destroy(region);
@@ -121,8 +173,6 @@ static bool whole_mappings(const char *address, size_t bytes)
 int cuMemUnmap(api_address address, size_t bytes)
 {
     ENTER(NEEDS_INIT);
-    if (whole_mappings(address, bytes))
-        device_wait(region_find(address)->device);
     if (!whole_mappings(address, bytes))
         return API_INVALID_VALUE;
     for (size_t offset = 0; offset < bytes; offset += GRANULE)
