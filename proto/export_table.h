@@ -30,5 +30,7 @@ _Static_assert(sizeof(struct kernel_log) + sizeof(struct export_table) <= KERNEL
 
 static inline struct export_table *shm_export_table(const struct shm *shm, uint32_t member)
 {
-    return (struct export_table *)shm_kernel_log(shm, member + 1) - 1;
+    return (struct export_table *)((char *)shm_kernel_log(shm, member) +
+                                   shm_kernel_log_bytes(shm->size)) -
+           1;
 }

@@ -24,7 +24,7 @@ _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &
 
 /* Where each section starts. */
 struct shm_layout {
-    size_t kernel_logs, sync_points, sync_points_bytes, poison_requests, rank_blocks, heads,
+    size_t sync_points, heads, kernel_log, gpu_section_bytes, poison_requests, rank_blocks,
         envelopes, bounce_buffers, stats, net_queues, end;
 };
 
@@ -35,18 +35,16 @@ static uint32_t envelope_stride(size_t members)
 
 static struct shm_layout layout_for(size_t members, uint32_t size)
 {
-    struct shm_layout at = {.kernel_logs = SECTION};
-    bool has_logs = members <= KERNEL_MAX_RANKS;
-    at.sync_points = at.kernel_logs + (has_logs ? members * shm_kernel_log_bytes(size) : 0);
-    at.sync_points_bytes = round_up(SHM_SYNC_POINTS * sizeof(struct sync_point) +
-                                        op_queue_count(size) * sizeof(uint32_t),
-                                    SECTION);
-    at.poison_requests = at.sync_points + members * at.sync_points_bytes;
+    struct shm_layout at = {.sync_points = SECTION};
+    at.heads = at.sync_points + SHM_SYNC_POINTS * sizeof(struct sync_point) +
+               round_up(op_queue_count(size) * sizeof(uint32_t), 2 * sizeof(struct queue_head));
+    at.kernel_log = round_up(at.heads + op_queue_count(size) * sizeof(struct queue_head), SECTION);
+    at.gpu_section_bytes = at.kernel_log - at.sync_points +
+                           (members <= KERNEL_MAX_RANKS ? shm_kernel_log_bytes(size) : 0);
+    at.poison_requests = at.sync_points + members * at.gpu_section_bytes;
     at.rank_blocks = at.poison_requests +
                      round_up(members * SHM_SYNC_POINTS * sizeof(struct poison_request), SECTION);
-    at.heads = at.rank_blocks + round_up(members * sizeof(struct rank_block), SECTION);
-    at.envelopes =
-        at.heads + round_up(members * op_queue_count(size) * sizeof(struct queue_head), SECTION);
+    at.envelopes = at.rank_blocks + round_up(members * sizeof(struct rank_block), SECTION);
     size_t rings = members * op_queue_count((uint32_t)members);
     at.bounce_buffers =
         at.envelopes +
@@ -76,23 +74,22 @@ coll_status shm_map(struct shm *shm, int fd, uint32_t members, uint32_t size, st
         return error_set(err, COLL_ERR_NO_MEMORY, "cannot map the communicator's shared memory: %s",
                          strerror(errno));
     madvise(base, at.end, MADV_DONTDUMP); /* A core dump would fill in all the holes. */
-    *shm = (struct shm){
-        .header = (void *)base,
-        .kernel_logs = at.kernel_logs < at.sync_points ? base + at.kernel_logs : NULL,
-        .sync_points = (void *)(base + at.sync_points),
-        .sync_points_bytes = at.sync_points_bytes,
-        .poison_requests = (void *)(base + at.poison_requests),
-        .rank_blocks = (void *)(base + at.rank_blocks),
-        .heads = (void *)(base + at.heads),
-        .heads_bytes = at.envelopes - at.heads,
-        .envelopes = (void *)(base + at.envelopes),
-        .bounce_buffers = at.bounce_buffers < at.stats ? base + at.bounce_buffers : NULL,
-        .stats = (void *)(base + at.stats),
-        .net_queues = members < size ? base + at.net_queues : NULL,
-        .bytes = at.end,
-        .members = members,
-        .size = size,
-        .envelope_stride = envelope_stride(members)};
+    *shm = (struct shm){.header = (void *)base,
+                        .sync_points = (void *)(base + at.sync_points),
+                        .heads = (void *)(base + at.heads),
+                        .kernel_log = members <= KERNEL_MAX_RANKS ? base + at.kernel_log : NULL,
+                        .gpu_section_bytes = at.gpu_section_bytes,
+                        .poison_requests = (void *)(base + at.poison_requests),
+                        .rank_blocks = (void *)(base + at.rank_blocks),
+                        .envelopes = (void *)(base + at.envelopes),
+                        .bounce_buffers =
+                            at.bounce_buffers < at.stats ? base + at.bounce_buffers : NULL,
+                        .stats = (void *)(base + at.stats),
+                        .net_queues = members < size ? base + at.net_queues : NULL,
+                        .bytes = at.end,
+                        .members = members,
+                        .size = size,
+                        .envelope_stride = envelope_stride(members)};
     return COLL_OK;
 }
 

@@ -278,14 +278,16 @@ struct shm_header {
 /* One process's mapping of a shm segment. */
 struct shm {
     struct shm_header *header;
-    /* [member], for the gpu-direct lane. These and the sync points start on page boundaries. */
-    char *kernel_logs;                      /* shm_kernel_log_bytes() for each member, or NULL */
-    struct sync_point *sync_points;         /* each member's, followed by its replay fences */
-    size_t sync_points_bytes;               /* of one member */
+    /*
+     * A member's *GPU section* is all that its GPU touches, so that it is pinned in one call: its
+     * sync points, replay fences, queue heads and kernel log. These three are member 0's.
+     */
+    struct sync_point *sync_points;
+    struct queue_head *heads; /* [op queue] */
+    char *kernel_log;         /* or NULL */
+    size_t gpu_section_bytes;
     struct poison_request *poison_requests; /* [member][SHM_SYNC_POINTS] */
     struct rank_block *rank_blocks;         /* [member] */
-    struct queue_head *heads;               /* [member][op queue] */
-    size_t heads_bytes;
     struct envelope *envelopes; /* [op queue, with members for peers][member][envelope_stride] */
     char *bounce_buffers;       /* two for each of those op queues and members, or NULL */
     struct call_stats *stats;   /* see stats.h */
@@ -317,7 +319,7 @@ bool shm_read_error(const struct shm *shm, bool from_ranks, struct error *err);
 static inline struct sync_point *shm_sync_point(const struct shm *shm, uint32_t member,
                                                 uint32_t sync_point)
 {
-    return &shm->sync_points[member * (shm->sync_points_bytes / sizeof(struct sync_point)) +
+    return &shm->sync_points[member * (shm->gpu_section_bytes / sizeof(struct sync_point)) +
                              sync_point];
 }
 
@@ -346,7 +348,7 @@ static inline uint32_t shm_sync_points_used(const struct shm *shm, uint32_t memb
 static inline struct queue_head *shm_queue_head(const struct shm *shm, uint32_t member,
                                                 uint32_t op_queue)
 {
-    return &shm->heads[(size_t)member * op_queue_count(shm->size) + op_queue];
+    return &shm->heads[member * (shm->gpu_section_bytes / sizeof(struct queue_head)) + op_queue];
 }
 
 /* One member's envelopes for one op queue, which its calls use in turn. */
@@ -443,12 +445,12 @@ static inline size_t shm_kernel_log_bytes(uint32_t size)
 
 static inline bool shm_has_kernel_logs(const struct shm *shm)
 {
-    return shm->kernel_logs;
+    return shm->kernel_log;
 }
 
 static inline struct kernel_log *shm_kernel_log(const struct shm *shm, uint32_t member)
 {
-    return (struct kernel_log *)(shm->kernel_logs + member * shm_kernel_log_bytes(shm->size));
+    return (struct kernel_log *)(shm->kernel_log + member * shm->gpu_section_bytes);
 }
 
 /* For words that a GPU writes, which have no atomic type. */

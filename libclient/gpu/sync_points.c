@@ -124,7 +124,7 @@ coll_status sync_points_map(struct coll_comm *comm, struct client_device *device
         return COLL_OK;
     void *mapped;
     int error = device->driver->host_register(shm_sync_point(&comm->shm, comm->member, 0),
-                                              comm->shm.sync_points_bytes, &mapped);
+                                              comm->shm.gpu_section_bytes, &mapped);
     if (device_check(device, error, "pin the communicator's shared memory", err))
         return err->status;
     comm->streams.sync_points->pinned_for = device;

@@ -34,7 +34,7 @@ bool sync_points_are_idle(struct coll_comm *comm);
 /* Whether the streams have passed the calls between two marks. See collclient_private.h. */
 bool sync_points_passed(const struct coll_comm *comm, uint64_t after, uint64_t until);
 
-/* Sets comm->streams.mapped_sync_points, pinning them on first use. */
+/* Sets comm->streams.mapped_sync_points, pinning the GPU section on first use. */
 coll_status sync_points_map(struct coll_comm *comm, struct client_device *device,
                             struct error *err);
 

@@ -115,16 +115,6 @@ bool inbox_export(struct coll_comm *comm)
     return true;
 }
 
-/* Returns the GPU's address of the memory, or NULL. */
-static void *host_pin(struct coll_comm *comm, void *start, size_t bytes)
-{
-    void *mapped;
-    if (comm->device->driver->host_register(start, bytes, &mapped))
-        return NULL;
-    comm->p2p->registered[comm->p2p->registered_count++] = start;
-    return mapped;
-}
-
 static void *inbox_import_pinned(struct coll_comm *comm, uint32_t member)
 {
     struct p2p *p2p = comm->p2p;
@@ -136,7 +126,11 @@ static void *inbox_import_pinned(struct coll_comm *comm, uint32_t member)
             return NULL;
         memory = &p2p->mappings[member]->memory;
     }
-    return host_pin(comm, memory->base, memory->bytes);
+    void *mapped;
+    if (comm->device->driver->host_register(memory->base, memory->bytes, &mapped))
+        return NULL;
+    p2p->registered[p2p->registered_count++] = memory->base;
+    return mapped;
 }
 
 static void *inbox_import_gpu(struct coll_comm *comm, uint32_t member)
@@ -169,19 +163,23 @@ bool inbox_import(struct coll_comm *comm)
     return imported;
 }
 
+/* The GPU's address of something in this member's GPU section. */
+static void *section_address(const struct coll_comm *comm, const void *address)
+{
+    const char *section = (const char *)shm_sync_point(&comm->shm, comm->member, 0);
+    return (char *)comm->streams.mapped_sync_points + ((const char *)address - section);
+}
+
 static bool table_fill(struct coll_comm *comm)
 {
     struct device_table *table = &comm->p2p->table;
     const struct shm *shm = &comm->shm;
-    struct error ignored;
-    struct host_queue *heads = host_pin(comm, shm->heads, shm->heads_bytes);
-    table->rank = comm->member;
-    table->log =
-        host_pin(comm, shm_kernel_log(shm, comm->member), shm_kernel_log_bytes(comm->size));
-    if (!heads || !table->log || sync_points_map(comm, comm->device, &ignored))
+    if (sync_points_map(comm, comm->device, &(struct error){0}))
         return false;
-    table->heads = heads + (size_t)comm->member * op_queue_count(comm->size);
-    table->replay_fences = (const uint32_t *)&comm->streams.mapped_sync_points[SHM_SYNC_POINTS];
+    table->rank = comm->member;
+    table->log = section_address(comm, shm_kernel_log(shm, comm->member));
+    table->heads = section_address(comm, shm_queue_head(shm, comm->member, 0));
+    table->replay_fences = section_address(comm, shm_replay_fence(shm, comm->member, 0));
     return true;
 }
 

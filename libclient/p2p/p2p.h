@@ -43,7 +43,7 @@ struct p2p {
     void *opened[KERNEL_MAX_RANKS];             /* of the others, through IPC */
     struct allocation host_inbox;
     struct mapping *mappings[KERNEL_MAX_RANKS];
-    void *registered[KERNEL_MAX_RANKS + 2];
+    void *registered[KERNEL_MAX_RANKS];
     uint32_t registered_count;
 
     struct gpu_export exports[KERNEL_EXPORTS];

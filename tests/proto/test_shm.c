@@ -49,23 +49,26 @@ static void assert_layout(const struct shm *shm)
         bounce_buffers_end = shm_bounce_buffer(shm, last_envelope, true) + BOUNCE_BYTES;
         assert_ptr_equal(bounce_buffers_end, shm->stats);
     }
-    const char *logs = shm_has_kernel_logs(shm) ? shm->kernel_logs : (char *)shm->sync_points;
-    const void *bounds[] = {
-        shm->header,
-        shm->header + 1,
-        logs,
-        logs + (shm_has_kernel_logs(shm) ? shm->members * shm_kernel_log_bytes(shm->size) : 0),
-        shm_sync_point(shm, 0, 0),
-        shm_sync_point(shm, last, SHM_SYNC_POINTS - 1) + 1,
-        shm->rank_blocks,
-        shm->rank_blocks + shm->members,
-        shm_queue_head(shm, 0, 0),
-        shm_queue_head(shm, last, op_queue_count(shm->size) - 1) + 1,
-        first_envelope,
-        last_envelope + 1,
-        bounce_buffers,
-        bounce_buffers_end,
-        (const char *)shm->header + shm->bytes};
+    const char *heads_end = (char *)(shm_queue_head(shm, 0, op_queue_count(shm->size) - 1) + 1);
+    const char *log = shm_has_kernel_logs(shm) ? (char *)shm_kernel_log(shm, 0) : NULL;
+    assert_true((uintptr_t)shm_replay_fence(shm, last, op_queue_count(shm->size)) <=
+                (uintptr_t)shm_queue_head(shm, last, 0));
+    assert_true(!log || heads_end <= log);
+    const void *bounds[] = {shm->header,
+                            shm->header + 1,
+                            shm_sync_point(shm, 0, 0),
+                            log ? log + shm_kernel_log_bytes(shm->size) : heads_end,
+                            shm_sync_point(shm, 1, 0),
+                            shm_sync_point(shm, shm->members, 0),
+                            shm_poison_request(shm, 0, 0),
+                            shm_poison_request(shm, last, SHM_SYNC_POINTS - 1) + 1,
+                            shm->rank_blocks,
+                            shm->rank_blocks + shm->members,
+                            first_envelope,
+                            last_envelope + 1,
+                            bounce_buffers,
+                            bounce_buffers_end,
+                            (const char *)shm->header + shm->bytes};
     for (size_t i = 1; i < ARRAY_SIZE(bounds); i++) {
         assert_true((uintptr_t)bounds[i - 1] <= (uintptr_t)bounds[i]);
         if (i % 2 == 0)

@@ -7,7 +7,7 @@
 static struct kernel_log kernel_log;
 static struct queue_head heads[3];
 static const struct shm shm = {
-    .kernel_logs = (char *)&kernel_log, .heads = heads, .members = 1, .size = 1};
+    .kernel_log = (char *)&kernel_log, .heads = heads, .members = 1, .size = 1};
 static struct kernel_spans spans;
 static struct span taken[KERNEL_RECORDS];
 static uint64_t records, missed;
