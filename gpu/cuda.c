@@ -187,6 +187,20 @@ static int stream_copy(void *stream, void *to, const void *from, size_t bytes)
     return CALL(stream_copy, to, (void *)from, bytes, stream);
 }
 
+static int virtual_copy(void *stream, void *to, const void *from, size_t bytes)
+{
+    struct gpu_pointer target, source;
+    pointer_describe(to, &target);
+    pointer_describe(from, &source);
+    if (target.memory != GPU_MEMORY_DEVICE || source.memory != GPU_MEMORY_DEVICE ||
+        target.device == source.device)
+        return stream_copy(stream, to, from, bytes);
+    api_context contexts[2] = {NULL};
+    return primary_context(target.device, &contexts[0])
+               ?: primary_context(source.device, &contexts[1])
+               ?: CALL(stream_copy_peer, to, contexts[0], (void *)from, contexts[1], bytes, stream);
+}
+
 static int stream_copy_two_rows(void *stream, char *to, const char *from, size_t width)
 {
     struct cuda_rows rows = {.from = {.type = CUDA_MEMORY_ANY, .address = from, .pitch = width},
@@ -271,6 +285,7 @@ static struct gpu_driver driver = {
     .virtual_alloc = virtual_alloc,
     .virtual_export = virtual_export,
     .virtual_import = virtual_import,
+    .virtual_copy = virtual_copy,
     .virtual_unmap = virtual_unmap,
     .stream_copy = stream_copy,
     .stream_upload = stream_upload,

@@ -69,7 +69,9 @@ struct cuda_physical_properties {
     int type, handle_types;
     struct cuda_location location;
     void *windows_only;
-    unsigned char compression, for_nics, rest[6];
+    unsigned char compression, for_nics;
+    unsigned short usage;
+    unsigned char rest[4];
 };
 
 struct cuda_access {
@@ -117,6 +119,9 @@ struct cuda_api {
     api_result (*physical_export)(void *fd, unsigned long long physical, api_handle_type,
                                   unsigned long long flags);
     api_result (*physical_import)(unsigned long long *physical, void *fd, api_handle_type);
+    api_result (*physical_describe)(api_physical_properties *, unsigned long long physical);
+    api_result (*stream_copy_peer)(api_address to, api_context, api_address from, api_context,
+                                   size_t bytes, api_stream);
     api_result (*stream_context)(api_stream, api_context *context);
     api_result (*stream_copy)(api_address to, api_address from, size_t bytes, api_stream);
     api_result (*stream_copy_rows)(const api_rows *rows, api_stream);
@@ -173,6 +178,8 @@ struct cuda_api {
     X(physical_retain, cuMemRetainAllocationHandle)                                                \
     X(physical_export, cuMemExportToShareableHandle)                                               \
     X(physical_import, cuMemImportFromShareableHandle)                                             \
+    X(physical_describe, cuMemGetAllocationPropertiesFromHandle)                                   \
+    X(stream_copy_peer, cuMemcpyPeerAsync)                                                         \
     X(stream_create, cuStreamCreate)                                                               \
     X(stream_destroy, cuStreamDestroy_v2)                                                          \
     X(stream_query, cuStreamQuery)                                                                 \

@@ -110,13 +110,18 @@ struct gpu_driver {
      * memory_free(), host_unregister() and ipc_close() wait for all of the process's streams, and
      * hold up its launches meanwhile. CUDA's virtual memory is unmapped at once, whatever uses it.
      * It comes in whole pages of 2 MiB, and is shared through a descriptor, which keeps it alive.
-     * An allocation is for all devices, and that fails unless all reach the current one: a plain
-     * copy could not move it between them. All four are NULL on HIP.
+     * All of these are NULL on HIP.
      */
+    /* Fails unless all devices reach the current one, since a plain copy might then not move it. */
     int (*virtual_alloc)(size_t bytes, void **pointer);
     int (*virtual_export)(void *base, int *fd);
-    /* The driver refuses any size but the true one. */
-    int (*virtual_import)(int fd, size_t bytes, bool for_all_devices, void **base);
+    /*
+     * Maps it for the current device. If it `is_local`, it must be that one's memory, and is mapped
+     * for its peers too. The driver refuses any size but the true one.
+     */
+    int (*virtual_import)(int fd, size_t bytes, bool is_local, void **base);
+    /* As stream_copy(), but it also takes virtual memory between devices without peer access. */
+    int (*virtual_copy)(void *stream, void *to, const void *from, size_t bytes);
     int (*virtual_unmap)(void *base, size_t bytes);
 
     int (*stream_create)(void **stream); /* does not synchronize with the default stream */

@@ -68,6 +68,13 @@ int colld_comm_depart(coll_comm *comm, int is_exiting);
 void colld_comm_discard(coll_comm *comm, void (*free_more)(void *context), void *context);
 
 /*
+ * Where graphs have calls, such freeing also needs the program's word that it launches none. A
+ * thread that waits for a discard, or makes one itself, gives that between these two.
+ */
+void colld_lend_begin(void);
+void colld_lend_end(void);
+
+/*
  * Collective calls that give back the GPU memory of the inboxes, and get it again. No call or
  * replay may start in between. Each changes the state on all ranks or on none.
  */

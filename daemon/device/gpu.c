@@ -186,9 +186,12 @@ static int gpu_enqueue(struct gpu *gpu, struct gpu_queue *queue, const struct wo
     if (scratch)
         error = scratch_pin(scratch, gpu->driver, &gpu->device, gpu->ordinal);
     bool uploads = queue == &gpu->queues[QUEUE_FROM_HOST];
+    bool may_cross = gpu_count > 1 && gpu->driver->virtual_copy;
     if (!error && work->step->kind == STEP_COPY && work->job.output_count == 1)
-        error = (uploads ? gpu->driver->stream_upload : gpu->driver->stream_copy)(
-            queue->stream, work->job.outputs[0], work->job.inputs[0], work->bytes);
+        error = (uploads     ? gpu->driver->stream_upload
+                 : may_cross ? gpu->driver->virtual_copy
+                             : gpu->driver->stream_copy)(queue->stream, work->job.outputs[0],
+                                                         work->job.inputs[0], work->bytes);
     else if (!error)
         error = gpu_launch(gpu, work, scratch);
     gpu->driver->leave(&scope);

@@ -9,6 +9,7 @@
 
 pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
 struct list clients = {&clients, &clients};
+_Atomic bool process_has_captured;
 
 uint64_t process_identity(void)
 {

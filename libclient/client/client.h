@@ -66,6 +66,7 @@ struct coll_client {
 
 extern pthread_mutex_t clients_lock; /* taken before a client's `reattach.lock` */
 extern struct list clients;
+extern _Atomic bool process_has_captured; /* a call, ever */
 
 /* Sets the thread's error unless the client can be used. */
 coll_status client_check(const struct coll_client *client, const char *function);

@@ -180,6 +180,11 @@ bool comm_try_lock(struct coll_comm *comm);
 /* Hands what is still in flight to the progress thread. */
 void comm_unlock(struct coll_comm *comm);
 
+static inline void comm_note_capture(struct coll_comm *comm)
+{
+    comm->was_captured = process_has_captured = true;
+}
+
 static inline bool comm_is_busy(const struct coll_comm *comm)
 {
     return !list_empty(&comm->op_queues.active);

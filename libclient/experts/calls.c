@@ -130,7 +130,7 @@ static coll_status gpu_enqueue(struct coll_experts *experts, struct experts_run 
     if (gpu_check(experts, error, err))
         return err->status;
     if (capture)
-        experts->comm->was_captured = true;
+        comm_note_capture(experts->comm);
     coll_status status = steps_run(experts, run, err);
     error = call_end(experts, *stream, capture);
     if (!error && started)

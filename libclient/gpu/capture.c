@@ -208,7 +208,7 @@ coll_status capture_enter(struct call *call, struct error *err)
     struct capture *capture = call->stream.capture;
     if (!capture)
         return COLL_OK;
-    call->comm->was_captured = true;
+    comm_note_capture(call->comm);
     if (device_check(call->device, capture_add_op_queue(call, call->op_queue),
                      "order a graph's replays", err))
         return err->status;

@@ -1,5 +1,6 @@
 #include "libclient/memory/import.h"
 
+#include "libclient/memory/memory.h"
 #include "libclient/memory/table.h"
 
 /* Up to here, two more copies cost less than an import. */
@@ -84,7 +85,9 @@ coll_status memory_import(struct coll_client *client, const struct gpu_pointer *
                                     .buffer_id = where->id,
                                     .is_virtual = where->is_virtual};
     *import = (struct import){0};
-    if (!where->exportable || use.device->closed)
+    /* The application may map other pages at its own virtual memory, and replay a graph on them. */
+    if (!where->exportable || use.device->closed ||
+        (where->is_virtual && !memory_is_allocated(client, where->base)))
         return COLL_OK;
     table_note_use(client, &allocation);
     import->region = allocation.region;

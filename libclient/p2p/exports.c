@@ -286,8 +286,11 @@ void exports_announce_all(struct coll_comm *comm)
 {
     struct gpu_export *exports = comm->p2p->exports;
     for (struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++) {
-        region_release(comm->client, shown->region);
-        if (shown->base && (export_was_freed(comm, shown) || !export_publish(comm, shown)))
+        region_release_and_wait(comm->client, shown->region);
+        shown->region = 0;
+        /* One that a graph offers stays, so that the repair fails. */
+        if (shown->base &&
+            (export_was_freed(comm, shown) || (!export_publish(comm, shown) && !shown->captured)))
             *shown = (struct gpu_export){0};
     }
 }

@@ -93,8 +93,11 @@ static bool imports_update(const struct coll_comm *comm, struct imports *imports
             continue;
         }
         import_close(comm, member, number, import);
-        *followed = 2 * generation + (!ending && generation % 2 &&
-                                      import_open(comm, member, number, generation, import));
+        bool opens = !ending && generation % 2;
+        if (opens) /* That may wait for the daemon. */
+            quiet_end(wait);
+        *followed =
+            2 * generation + (opens && import_open(comm, member, number, generation, import));
     }
     return is_done;
 }

@@ -5,6 +5,8 @@
 #include "libclient/gpu/sync_points.h"
 #include "libclient/p2p/enqueue.h"
 
+#include <collclient_private.h>
+
 /* A seeker comes within a poll. One that does not is busy elsewhere, and gets no loan for a while.
  */
 #define LONGEST_LOAN (5 * QUIET_POLL)
@@ -13,6 +15,7 @@
 #define PAUSE_AFTER_LOOK (1 * MILLISECOND)
 /* A holder may want a lock of the thread that waits for it. */
 #define LONGEST_HOLD (1 * SECOND)
+#define HOLD_POLL_US 100
 
 struct quiet_threads quiet_threads;
 static _Atomic uint64_t lend_after;
@@ -96,6 +99,20 @@ void quiet_end(struct quiet_wait *wait)
     quiet_count(&quiet_threads.seekers, &wait->seeks, false);
 }
 
+void colld_lend_begin(void)
+{
+    quiet_threads.lenders++;
+}
+
+/* Calls wait for a holder by themselves, so only a graph needs this wait. */
+void colld_lend_end(void)
+{
+    quiet_threads.lenders--;
+    for (uint64_t end = clock_now() + LONGEST_HOLD;
+         process_has_captured && quiet_is_held() && clock_now() < end;)
+        usleep(HOLD_POLL_US);
+}
+
 void quiet_rest(struct coll_comm *comm)
 {
     comm->rests = comm_uses_gpu(comm) && comm_is_quiet(comm);
@@ -147,11 +164,10 @@ static void loan_give(struct coll_comm *const *comms, size_t count)
 void quiet_await(struct coll_comm *comm, bool (*holds)(void *context), void *context,
                  uint64_t deadline)
 {
-    quiet_threads.lenders++;
+    colld_lend_begin();
     rest_take((struct rest){&comm, 1, holds, context}, deadline);
     loan_give(&comm, 1);
-    quiet_threads.lenders--;
-    rest_take((struct rest){&comm, 1, nobody_holds, NULL}, clock_now() + LONGEST_HOLD);
+    colld_lend_end();
 }
 
 void quiet_respect(struct coll_comm *const *comms, size_t count)

@@ -51,6 +51,7 @@ SAME_OFFSET(CUmemAllocationProp, requestedHandleTypes, struct cuda_physical_prop
             handle_types);
 SAME_OFFSET(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable, struct cuda_physical_properties,
             for_nics);
+SAME_OFFSET(CUmemAllocationProp, allocFlags.usage, struct cuda_physical_properties, usage);
 SAME(sizeof(CUmemAllocationHandleType), sizeof(int));
 SAME(sizeof(CUDA_MEMCPY2D), sizeof(struct cuda_rows));
 SAME_OFFSET(CUDA_MEMCPY2D, srcMemoryType, struct cuda_rows, from.type);

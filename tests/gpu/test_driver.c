@@ -431,7 +431,7 @@ static void virtual_memory_is_unmapped_beside_a_waiting_stream(UNUSED void **sta
     OK(gpu->virtual_export(own, &fd));
     assert_int_not_equal(gpu->virtual_import(fd, bytes / 2, false, &imported), 0);
     assert_int_not_equal(gpu->virtual_import(fd, bytes * 2, false, &imported), 0);
-    OK(gpu->virtual_import(fd, bytes, false, &imported));
+    OK(gpu->virtual_import(fd, bytes, true, &imported));
     close(fd);
     OK(gpu->virtual_unmap(own, bytes));
     device_read(&last, (char *)imported + bytes - 1, 1);

@@ -48,6 +48,8 @@ bool reaper_start(coll_comm *joined, struct nccl_connection *connection)
 
 void reapers_await(void)
 {
+    colld_lend_begin();
     for (uint64_t end = clock_now() + PATIENCE; running && clock_now() < end;)
         usleep(POLL_US);
+    colld_lend_end();
 }

@@ -168,6 +168,8 @@ def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(inside) if inside.exists() else inside.name)
     for name, letters in _FUNCTIONS.items():
         getattr(loaded, f"coll_{name}").argtypes = [_ARGUMENTS[letter] for letter in letters]
+    loaded.colld_comm_depart.argtypes = [c_void_p, c_int]
+    loaded.colld_comm_discard.argtypes = [c_void_p, c_void_p, c_void_p]
     loaded.colld_stream_marks.argtypes = [c_void_p, c_void_p]
     loaded.colld_streams_passed.argtypes = [c_void_p, c_uint64, c_uint64]
     loaded.coll_last_error.restype = loaded.coll_version.restype = c_char_p

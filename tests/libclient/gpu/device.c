@@ -15,7 +15,7 @@ void check_driver(const char *file, int line, const char *call, int error)
 static void gpus_rotate(uint64_t count, uint64_t first)
 {
     char list[128] = "";
-    for (uint64_t i = 0; i < count; i++)
+    for (uint64_t i = 0; i < suite_setting("COLLD_TEST_VISIBLE_GPUS", count); i++)
         text_append(list, sizeof list, "%s%d", i ? "," : "", (int)((first + i) % count));
     setenv("CUDA_VISIBLE_DEVICES", list, 1);
 }

@@ -1,7 +1,7 @@
 /*
  * A rank's GPU: the rank's number, modulo the number of GPUs. With COLLD_TEST_ROTATE_GPUS=n, each
- * rank sees n GPUs in an order of its own, and takes the first. With COLLD_TEST_HIP_EVERY=n, every
- * n-th rank uses a HIP stand-in.
+ * rank sees n GPUs in an order of its own, and takes the first; COLLD_TEST_VISIBLE_GPUS cuts that
+ * list. With COLLD_TEST_HIP_EVERY=n, every n-th rank uses a HIP stand-in.
  */
 #pragma once
 
@@ -44,6 +44,9 @@ static inline void kernels_join(struct test_rank *self)
 
 /* Only the simulator counts. Returns -1 elsewhere, and where the daemon makes the calls. */
 long simulator_count(const struct test_rank *self, const char *function);
+
+/* Moves an allocation of one page from cuMemCreate to new pages, at the same address. */
+void memory_remap(void *address);
 
 /* Holds up the stream's later work. */
 void stream_delay(void *stream, unsigned milliseconds);

@@ -70,17 +70,31 @@ static size_t mapped_bytes(const struct buffer *buffer)
     return round_up(buffer->bytes, granularity);
 }
 
-static void mapped_allocate(struct buffer *buffer)
+static void pages_map(void *base, size_t bytes)
 {
     api_physical_properties properties = mapped_properties();
     api_access access = {properties.location, CUDA_ACCESS_READ_WRITE};
-    size_t bytes = mapped_bytes(buffer);
     unsigned long long physical = 0;
     CHECK_GPU(device.api.physical_create(&physical, bytes, &properties, 0));
-    CHECK_GPU(device.api.address_reserve((void **)&buffer->base, bytes, 0, NULL, 0));
-    CHECK_GPU(device.api.address_map(buffer->base, bytes, 0, physical, 0));
+    CHECK_GPU(device.api.address_map(base, bytes, 0, physical, 0));
     CHECK_GPU(device.api.physical_release(physical));
-    CHECK_GPU(device.api.address_allow(buffer->base, bytes, &access, 1));
+    CHECK_GPU(device.api.address_allow(base, bytes, &access, 1));
+}
+
+static void mapped_allocate(struct buffer *buffer)
+{
+    CHECK_GPU(device.api.address_reserve((void **)&buffer->base, mapped_bytes(buffer), 0, NULL, 0));
+    pages_map(buffer->base, mapped_bytes(buffer));
+}
+
+void memory_remap(void *address)
+{
+    static char contents[2 * MIB];
+    char *base = (char *)address - (uintptr_t)address % sizeof contents;
+    gpu_copy(contents, base, sizeof contents);
+    CHECK_GPU(device.api.address_unmap(base, sizeof contents));
+    pages_map(base, sizeof contents);
+    gpu_copy(base, contents, sizeof contents);
 }
 
 static void mapped_release(struct buffer *buffer)
@@ -134,9 +148,9 @@ const struct memory memory_pinned = {"pinned", pinned_allocate, pinned_release, 
     MODES(&mode_stream, &mode_blocking, &mode_stream, &mode_request, &mode_default_stream)
 
 const struct palette device_palette = {
-    MEMORIES(&memory_device, &memory_middle, &memory_virtual, &memory_shared_gpu), EVERY_MODE};
-const struct palette staged_palette = {MEMORIES(&memory_pooled, &memory_mapped, &memory_managed),
-                                       EVERY_MODE};
+    MEMORIES(&memory_device, &memory_middle, &memory_device, &memory_shared_gpu), EVERY_MODE};
+const struct palette staged_palette = {
+    MEMORIES(&memory_pooled, &memory_mapped, &memory_virtual, &memory_managed), EVERY_MODE};
 const struct palette mixed_palette = {MEMORIES(&memory_device, &memory_middle, &memory_shared_gpu,
                                                &memory_pooled, &memory_mapped, &memory_managed,
                                                &memory_pinned, &memory_heap, &memory_shared),

@@ -233,6 +233,28 @@ static void test_free_waits_for_the_daemon(struct test_rank *self)
     CHECK(!daemon_holds_large(self));
 }
 
+static void test_zero_copy_between_gpus(struct test_rank *self)
+{
+    trial_run(self,
+              &(struct recipe){SHIFT, COLL_INT32, .count = MIB, .root = 1, .mode = &mode_blocking,
+                               .memory = {&memory_shared_gpu, &memory_shared_gpu}});
+}
+
+/* As a server does that gives its memory back while it sleeps, and keeps its graphs. */
+static void test_graph_follows_remapped_memory(struct test_rank *self)
+{
+    struct graph graph;
+    graph_capture(&graph, self,
+                  &(struct recipe){ALLREDUCE, COLL_INT32, .count = 1000,
+                                   .memory = {&memory_virtual, &memory_virtual}, .in_place = true},
+                  1, false);
+    memory_remap(trial_pointer(graph.trials, SEND));
+    graph_refill(&graph);
+    graph_launch(&graph);
+    graph_check(&graph);
+    graph_destroy(&graph);
+}
+
 static void test_past_the_allocation(struct test_rank *self)
 {
     const struct memory *const bounded[] = {&memory_device, &memory_shared_gpu, &memory_pooled,
@@ -358,6 +380,8 @@ const struct test memory_tests[] = {
     {"graphs-imports-are-counted", test_graphs_count_against_kept_imports, "A", 0},
     {"huge-imports-end-with-their-calls", test_huge_imports_end_with_their_calls, "A", 0},
     {"free-waits-for-the-daemon", test_free_waits_for_the_daemon, "AA", 0},
+    {"zero-copy-between-gpus", test_zero_copy_between_gpus, "AA", 0},
+    {"graph-follows-remapped-memory", test_graph_follows_remapped_memory, "aa AA", 0},
     {"past-the-allocation", test_past_the_allocation, "aa", 0},
     {"allocation-is-zeroed", test_allocation_is_zeroed, "a", TEST_UNJOINED},
     {"inputs-in-place", test_inputs_in_place, "aaa AA aab", 0},

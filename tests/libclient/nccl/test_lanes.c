@@ -271,6 +271,22 @@ static void test_abort_holds_up_no_other(struct test_rank *self)
     CHECK_EVENTUALLY(!fixture_is_connected());
 }
 
+/* The process makes no further call, and the other's graph could be launched at any time. */
+static void test_abort_frees_beside_a_graph(struct test_rank *self)
+{
+    ncclComm_t healthy = fixture_join(self);
+    void *graph = sum_capture(healthy, SMALL);
+    sum_check(healthy, SMALL, graph);
+    ncclComm_t aborted = fixture_join(self);
+    uint64_t bytes = statistic(aborted, ncclStatGpuMemSuspend);
+    size_t before = memory_free_now(self), after;
+    CHECK_NCCL(ncclCommAbort(aborted));
+    CHECK_EVENTUALLY(!bytes || (!driver->memory_available(&after) && after >= before + bytes));
+    sum_check(healthy, SMALL, graph);
+    CHECK(!driver->graph_destroy(graph));
+    CHECK_NCCL(ncclCommDestroy(healthy));
+}
+
 /* Where a send need not wait, the receive starts only after the sender has gone. */
 static void test_finished_rank_ends(struct test_rank *self)
 {
@@ -374,6 +390,7 @@ int main(int argc, char **argv)
         {"limits", test_limits, "aaa", 0},
         {"aborts", test_aborts, "aa AA ab", 0},
         {"abort-holds-up-no-other", test_abort_holds_up_no_other, "aa", 0},
+        {"abort-frees-beside-a-graph", test_abort_frees_beside_a_graph, "aa", 0},
         {"finished-rank-ends", test_finished_rank_ends, "aa AA ab", 0},
         {"group-beside-plain-calls", test_group_beside_plain_calls, "aa AA", 0},
         {"one-rank-needs-no-daemon", test_one_rank_needs_no_daemon, "a", 0},

@@ -92,6 +92,16 @@ int cuMemImportFromShareableHandle(unsigned long long *handle, void *shared, api
                                                    (size_t)status.st_size, false, true});
 }
 
+int cuMemGetAllocationPropertiesFromHandle(api_physical_properties *properties,
+                                           unsigned long long handle)
+{
+    ENTER(NEEDS_INIT);
+    const struct physical *physical = (struct physical *)(uintptr_t)handle;
+    *properties = (api_physical_properties){CUDA_PHYSICAL_PINNED,
+                                            .location = {CUDA_LOCATION_DEVICE, physical->device}};
+    return 0;
+}
+
 int cuMemRelease(unsigned long long handle)
 {
     ENTER(NEEDS_INIT);

@@ -128,9 +128,27 @@ static int copy_submit(api_stream stream, void *to, const void *from, size_t byt
     return submit(stream, &work, wait || work.to_pageable || work.from_pageable);
 }
 
+/* PyTorch's allocator says that only a peer copy takes virtual memory without peer access. */
+static bool virtual_is_out_of_reach(const void *address, const void *other)
+{
+    const struct region *region = region_find(address);
+    return region && region->kind == REGION_MAPPED && operand_device(other) >= 0 &&
+           !(region->access >> operand_device(other) & 1);
+}
+
+int cuMemcpyPeerAsync(api_address to, api_context to_context, api_address from,
+                      api_context from_context, size_t bytes, api_stream stream)
+{
+    ENTER(NEEDS_CONTEXT);
+    return to_context && from_context ? copy_submit(stream, to, from, bytes, false)
+                                      : CUDA_INVALID_CONTEXT;
+}
+
 int cuMemcpyAsync(api_address to, api_address from, size_t bytes, api_stream stream)
 {
     ENTER(NEEDS_CONTEXT);
+    if (virtual_is_out_of_reach(to, from) || virtual_is_out_of_reach(from, to))
+        return API_INVALID_VALUE;
     return copy_submit(stream, to, from, bytes, false);
 }
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 import colld
+from colld._library import library
 from colld.pytorch import threads
 from colld.pytorch.gpu import Gpu
 from colld.pytorch.host import Host
@@ -64,11 +65,15 @@ def _flushes_soon(comm: colld.Communicator) -> bool:
 def _leave(host: Host, gpu: Gpu | None, timeout: float | None) -> None:
     host.backlog.drain(receives=True)
     host.close()
-    for comm in [host.comm, gpu.comm] if gpu else [host.comm]:
-        if timeout is None:
-            comm._leave_first(_free_soon)
-        else:
-            threads.start(functools.partial(comm._leave_first, operator.call)).join(timeout)
+    library().colld_lend_begin()
+    try:
+        for comm in [host.comm, gpu.comm] if gpu else [host.comm]:
+            if timeout is None:
+                comm._leave_first(_free_soon)
+            else:
+                threads.start(functools.partial(comm._leave_first, operator.call)).join(timeout)
+    finally:
+        library().colld_lend_end()
 
 
 def _free_soon(free: Callable[[], None]) -> None:
