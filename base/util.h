@@ -30,6 +30,23 @@ static inline void prefetch_for_writing(const void *address)
 #endif
 }
 
+#define CACHE_LINE 64
+
+/*
+ * Moves lines to the shared cache, where the CPU can. Another core reads them three times as fast
+ * from there as from this one's first level, but this takes as long as it saves.
+ */
+static inline void cache_demote(const void *start, size_t bytes)
+{
+    for (size_t at = 0; at < bytes; at += CACHE_LINE) {
+#if defined(__x86_64__)
+        __asm__ volatile("cldemote %0" : : "m"(((const char *)start)[at]));
+#else
+        (void)start;
+#endif
+    }
+}
+
 static inline uint64_t min_u64(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;

@@ -27,7 +27,7 @@ enum net_command_flag {
      * posted. Both ends of a matching call set it alike.
      */
     NET_MAY_BE_EAGER = 1 << 2,
-    /* The rank posts the call's rounds one by one. It sets which rails eager rounds take first. */
+    /* The rank posts and reads the call's rounds one by one. It sets how eager ones are spread. */
     NET_IN_SERIES = 1 << 3,
 };
 

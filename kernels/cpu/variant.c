@@ -10,7 +10,6 @@
 #include "kernels/cpu/memory.h"
 #include "kernels/describe.h"
 
-#define CACHE_LINE 64
 #define MAX_TILE_PACKS 4
 #define WORTH_ALIGNING_BYTES 4096
 #define PREFETCH_AHEAD_BYTES 2048

@@ -4,7 +4,6 @@
 #include "libclient/comm/failure.h"
 #include "libclient/memory/memory.h"
 
-#define CACHE_LINE 64
 /* Without a pause, which can last as long as a cache line takes to come. */
 #define QUICK_LOOKS 48
 

@@ -10,6 +10,9 @@
 /* Beyond this much scratch in use, a further send or receive has one chunk in flight. */
 #define GENEROUS_BYTES (32 * MIB)
 
+/* In one turn, so that an arrival is still noticed soon. */
+#define RECLAIMED_BYTES (2 * KIB)
+
 static struct envelope *envelope_of(const struct call *call, uint32_t peer)
 {
     return op_queue_envelope(call->op_queue, peer, call->host.seq);
@@ -26,7 +29,7 @@ static bool queue_has_room(struct coll_comm *comm, const struct net_queue *queue
 static bool command_post(struct call *call, const struct work *work)
 {
     struct coll_comm *comm = call->comm;
-    const struct op_queue *op_queue = call->op_queue;
+    struct op_queue *op_queue = call->op_queue;
     const struct host_pool *pool = op_queue->scratch.pool;
     struct net_queue *queue = shm_net_queue(&comm->shm, comm->member, NET_QUEUE_HOST);
     if (!queue_has_room(comm, queue))
@@ -52,7 +55,29 @@ static bool command_post(struct call *call, const struct work *work)
                      (work->round < call->host.eager_rounds ? NET_MAY_BE_EAGER : 0);
     __atomic_store_n(&command->number, comm->net_commands, __ATOMIC_RELEASE);
     comm_wake_network(comm, queue);
+    if (sends && work->round < call->host.eager_rounds && !backoff_core_is_shared())
+        op_queue->sent.of[op_queue->sent.count++ % EXECUTOR_MAX_DEPTH] =
+            (struct sent_chunk){data, data + work->bytes, work->pending};
     return true;
+}
+
+/*
+ * A chunk's cache lines have gone to the daemon, and fetching them takes most of the time of the
+ * next copy to that place. So a rank that only waits fetches them now. Returns whether it did.
+ */
+static bool sent_chunks_reclaim(struct sent_chunks *sent)
+{
+    for (uint32_t i = 0; i < min_u64(sent->count, EXECUTOR_MAX_DEPTH); i++) {
+        struct sent_chunk *chunk = &sent->of[i];
+        if (chunk->start >= chunk->end || __atomic_load_n(chunk->pending, __ATOMIC_RELAXED))
+            continue;
+        for (uint32_t at = 0; at < RECLAIMED_BYTES && chunk->start < chunk->end; at += CACHE_LINE) {
+            prefetch_for_writing(chunk->start);
+            chunk->start += CACHE_LINE;
+        }
+        return true;
+    }
+    return false;
 }
 
 /* The peers have said where their scratch is by their first signal. */
@@ -115,7 +140,7 @@ static enum call_progress phase_run(struct call *call)
         call->host.timing.met = clock_now();
     if (!executor_done(executor)) {
         comm_ask_about_leaves(call->comm, &call->host.leaves_seen);
-        return (enum call_progress)moved;
+        return (enum call_progress)(moved || sent_chunks_reclaim(&op_queue->sent));
     }
     /* After a collective, the peers may read it until they come to the next. */
     if (op_queue->locals == 1) {
@@ -192,6 +217,7 @@ enum call_progress network_begin(struct call *call, uint64_t longest)
     struct error err;
     call->host.direct = true;
     call->host.leaves_seen = 0;
+    call->op_queue->sent.count = 0;
     if (!network_prepare(call, longest, &err))
         return call_enter(call, phase_run);
     comm_fail(call->comm, &err);

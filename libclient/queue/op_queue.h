@@ -70,6 +70,13 @@ struct op_queue {
     struct local_peer *peers; /* [locals]; NULL for a pair on two nodes */
     struct scratch scratch;   /* of its last call across nodes */
     struct runner on_host, on_stream;
+    struct sent_chunks { /* the current call's latest; see direct/network.c */
+        struct sent_chunk {
+            const char *start, *end;
+            const uint32_t *pending;
+        } of[EXECUTOR_MAX_DEPTH];
+        uint32_t count;
+    } sent;
     struct ring rings[RING_KIND_COUNT];
     struct whole_staging *whole;  /* see gpu/whole.h; on demand */
     struct choice streaming;      /* of adaptive_copy_run() */

@@ -145,10 +145,12 @@ struct sum shard_swap(const struct shard *shard, const struct sum *sum, uint32_t
 {
     struct node_builder *b = shard->b;
     uint32_t partner = tree_partner(&shard->tree, b->self, height), level = LEVEL_TREE + height;
-    /* What is sent may lie in host memory, which a GPU reads slowly. */
+    /* What is sent is slow to read again: for a GPU in host memory, for a CPU in the daemon's
+     * cache. */
     bool is_gpu = b->shape->actor == NODE_GPU_RANK;
-    bool takes_again = kept.first != given.first || kept.end != given.end ||
-                       (is_gpu && sum->of_inputs && node_passes_input(b, b->self));
+    bool takes_again =
+        kept.first != given.first || kept.end != given.end ||
+        (b->shape->actor != NODE_DAEMON && sum->of_inputs && node_passes_input(b, b->self));
     struct value own = is_gpu && !takes_again ? sum_take_twice(shard, sum, given)
                                               : sum_take(shard, sum, given, true);
     value_send(b, own, shard_label(shard, partner, level));

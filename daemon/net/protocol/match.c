@@ -149,6 +149,9 @@ static void receive_fill(struct op *receive, const void *data, struct progress_t
     struct op *report = NULL;
     if (receive->chunk.bytes)
         memcpy(receive->data, data, receive->chunk.bytes);
+    /* A series comes on several threads, and its rank reads it alone. */
+    if (receive->is_in_series)
+        cache_demote(receive->data, receive->chunk.bytes);
     if (atomic_fetch_add_explicit(&comm_peer->repaid, cost, memory_order_relaxed) + cost >=
         member->net_comm->window / WINDOW_PARTS)
         report = control_new(member, FRAME_CREDIT, &receive->chunk);
