@@ -17,3 +17,6 @@ add_dependencies(sharing-benchmark colld)
 
 add_executable(proxy-floor proxy_floor.c)
 target_link_libraries(proxy-floor PRIVATE colld_cli_bench_method colld_kernels_cpu colld_base)
+
+add_executable(copy-floor copy_floor.c)
+target_link_libraries(copy-floor PRIVATE colld_cli_bench_method colld_kernels_cpu colld_base)

@@ -98,9 +98,10 @@ struct call {
         uint64_t bytes;
         struct call_record *record; /* its entry in the flight recorder */
         struct timing timing;
+        bool has_waited; /* for a peer, so that timing.met is worth reading */
         struct started_call early;
-        struct single_copy_way *way; /* if it may take either; see direct/single_copy.h */
-        uint64_t moving_time;        /* for that */
+        struct single_copy_way *way;          /* if it may take either; see direct/single_copy.h */
+        uint64_t offering_time, meeting_time; /* for that */
         bool leased[SIDE_COUNT], single_copy, holds_streams; /* see lease.h */
         struct sync_point *held_sync_point; /* where a stream waits for it, if it was made on one */
         enum { FAILURE_FRESH, FAILURE_DRAINING, FAILURE_POISONING } failure;

@@ -153,10 +153,16 @@ static uint64_t longest_local_block(const struct call *call)
     return longest;
 }
 
+static enum call_progress direct_wait(struct call *call)
+{
+    call->host.has_waited = true;
+    return PROGRESS_NONE;
+}
+
 static void direct_note_met(struct call *call)
 {
     call->host.direct = true;
-    if (call->host.timing.started)
+    if (call->host.timing.started && call->host.has_waited)
         call->host.timing.met = clock_now();
 }
 
@@ -168,7 +174,7 @@ static enum call_progress phase_buffered(struct call *call)
         !op_queue_receiver_started(op_queue, call->host.seq))
         return proxy_begin(call);
     if (!op_queue_has_room_after(op_queue, call->host.seq))
-        return PROGRESS_NONE;
+        return direct_wait(call);
     direct_note_met(call);
     return PROGRESS_DONE;
 }
@@ -184,7 +190,7 @@ static enum call_progress phase_envelopes(struct call *call)
                 &call->comm->shm.rank_blocks[op_queue->peers[call->host.envelopes_seen].member];
             bool gone =
                 atomic_load(&rank_block->left) && atomic_load(&envelope->seq) != call->host.seq;
-            return gone ? proxy_begin(call) : PROGRESS_NONE;
+            return gone ? proxy_begin(call) : direct_wait(call);
         }
         if (!signature_equal(&envelope->signature, signature))
             return proxy_begin(call);
@@ -219,5 +225,6 @@ enum call_progress direct_begin(struct call *call)
     if (!call->op_queue->peers)
         return network_begin(call, call->spec.signature.count);
     call->host.envelopes_seen = 0;
+    call->host.has_waited = call->host.early.seq || call->comm->p2p;
     return call_enter(call, call_is_buffered(call) ? phase_buffered : phase_envelopes);
 }

@@ -136,16 +136,17 @@ bool single_copy_offer(struct call *call, struct envelope *envelope)
     uint64_t class = min_u64(63 - __builtin_clzll(block_bytes(call)), SIZE_CLASSES - 1);
     struct single_copy_way *way = call->host.way =
         &op_queue->ways[(size_t)call->spec.signature.collective * SIZE_CLASSES + class];
-    call->host.moving_time = -clock_now();
     if (is_root(call))
         envelope->stages_next = !choice_make(&way->choice, rules);
     return !way->stages && input_lease(call);
 }
 
+/* Reading the clock takes a hundredth of a short call, so this goes by the call's start. */
 void single_copy_note_offered(struct call *call, struct envelope *envelope)
 {
-    envelope->offered_at = clock_now();
-    call->host.moving_time += envelope->offered_at;
+    uint64_t started = call->host.timing.started;
+    envelope->offered_at = envelope->bounced || !started ? clock_now() : started;
+    call->host.offering_time = started ? envelope->offered_at - started : 0;
 }
 
 static void anchors_probe(const struct call *call)
@@ -171,7 +172,7 @@ static uint64_t meeting_time(const struct call *call)
     for (uint32_t peer = 0; peer < call->op_queue->size; peer++)
         latest =
             max_u64(latest, op_queue_envelope(call->op_queue, peer, call->host.seq)->offered_at);
-    return min_u64(latest, clock_now());
+    return latest;
 }
 
 void single_copy_note_met(struct call *call)
@@ -180,7 +181,7 @@ void single_copy_note_met(struct call *call)
     call->host.way->stages =
         op_queue_envelope(call->op_queue, call->spec.signature.root, call->host.seq)->stages_next;
     if (is_root(call))
-        call->host.moving_time -= meeting_time(call);
+        call->host.meeting_time = meeting_time(call);
 }
 
 /* A sender that bounces its message does not wait for the second copy, which takes about as long.
@@ -190,8 +191,10 @@ void single_copy_note_done(struct call *call)
     if (!is_root(call))
         return;
     bool saw_half = call_strand(call) == STRAND_SENDS && all_have_bounced(call);
+    uint64_t now = clock_now();
+    uint64_t time = call->host.offering_time + now - min_u64(call->host.meeting_time, now);
     choice_learn(&call->host.way->choice, call->host.single_copy, block_bytes(call),
-                 (call->host.moving_time + clock_now()) * (saw_half ? 2 : 1));
+                 time * (saw_half ? 2 : 1));
 }
 
 /* An anchor that has gone is its rank's failure or death, which the daemon reports. */
