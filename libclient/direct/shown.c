@@ -22,7 +22,8 @@ uint64_t staged_chunk_bytes(const struct call *call)
 
 /*
  * Writing lines that a reader still caches is slow. An input that is pulled has the whole ring to
- * itself, so it goes round all of that, and the next call starts where this one ends.
+ * itself, so it goes round all of that, and the next call starts where this one ends. A sum gains
+ * more from the smaller footprint.
  */
 static void ring_spread(struct call *call, struct placed_buffer *buffer)
 {
@@ -110,7 +111,8 @@ coll_status shown_offer(struct call *call, struct envelope *envelope, struct err
         buffer->region = call->ring->memory.region;
         buffer->offset = ring_offset(call->ring, side);
         buffer->slot_bytes = staged_chunk_bytes(call);
-        if (call_pulls(call) && call->comm->shm.members <= MOST_MEMBERS_SPREAD)
+        if (call_pulls(call) && !signature_traits(&spec->signature)->reduces &&
+            call->comm->shm.members <= MOST_MEMBERS_SPREAD)
             ring_spread(call, buffer);
     }
     envelope->may_push = push_offer(call, envelope);
