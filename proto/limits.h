@@ -42,6 +42,8 @@ enum identity {
 /* Per op queue: a further request waits until the oldest is done. */
 #define MAX_QUEUED_REQUESTS 4096
 
+#define MAX_SLOT_BYTES (1024 * MIB) /* of a staging ring */
+
 #define MAX_GREETING_BYTES (4 * KIB)
 #define MAX_MESSAGE_BYTES (1 * MIB)
 #define MAX_REPLY_BYTES (64 * MIB)

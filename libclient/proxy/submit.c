@@ -6,6 +6,12 @@
 #include "libclient/gpu/whole.h"
 #include "libclient/memory/import.h"
 
+/*
+ * Each round is a few operations on the stream. The driver queues about a thousand, and then holds
+ * the caller until the peer comes, which may need that caller's next call.
+ */
+#define MOST_STREAM_ROUNDS 64
+
 static coll_status proxy_import(struct call *call, enum side side, struct error *err)
 {
     struct operand *operand = &call->spec.operands[side];
@@ -57,6 +63,18 @@ static enum ring_kind proxy_ring_kind(const struct call *call)
     return small ? RING_GPU_SMALL : RING_GPU_LARGE;
 }
 
+static void proxy_bound_rounds(struct call *call)
+{
+    const struct signature *signature = &call->spec.signature;
+    uint64_t longest = shapes_longest(call->spec.shapes) * dtype_size(signature->dtype);
+    uint64_t chunk = plan_chunk_bytes(signature, call->op_queue->size, call->ring->slot_bytes);
+    uint64_t slot_bytes = call->ring->slot_bytes;
+    for (; divide_up(longest, chunk) > MOST_STREAM_ROUNDS && slot_bytes < MAX_SLOT_BYTES;
+         chunk *= 2)
+        slot_bytes *= 2;
+    call->ring = ring_widen(call->comm->client, call->ring, slot_bytes);
+}
+
 static coll_status proxy_place(struct call *call, struct error *err)
 {
     bool staged[SIDE_COUNT] = {false};
@@ -70,6 +88,8 @@ static coll_status proxy_place(struct call *call, struct error *err)
     if (op_queue_ring(call->comm, call->op_queue, proxy_ring_kind(call), call->device, &call->ring,
                       err))
         return err->status;
+    if (call->spec.mode == MODE_STREAM && call->device)
+        proxy_bound_rounds(call);
     for (int side = 0; side < SIDE_COUNT; side++) {
         struct placed_buffer *buffer = &call->proxy.request.buffers[side];
         if (!staged[side])

@@ -58,6 +58,22 @@ coll_status ring_allocate(struct coll_client *client, struct client_device *devi
     return device && !place ? ring_pin(ring, device, err) : COLL_OK;
 }
 
+struct ring *ring_widen(struct coll_client *client, struct ring *ring, uint64_t slot_bytes)
+{
+    while (ring->slot_bytes < slot_bytes && ring->larger)
+        ring = ring->larger;
+    struct ring *larger = ring->slot_bytes < slot_bytes ? calloc(1, sizeof *larger) : NULL;
+    if (!larger)
+        return ring;
+    larger->slot_bytes = slot_bytes;
+    if (!ring_allocate(client, ring->pinned_for ?: ring->memory.device, ring->pinned_for, larger,
+                       &(struct error){0}))
+        return ring->larger = larger;
+    ring_clear(client, larger);
+    free(larger);
+    return ring;
+}
+
 static void ring_unpin(struct ring *ring)
 {
     if (!ring->pinned_for)
@@ -87,7 +103,7 @@ static coll_status ring_replace_pages(struct coll_client *client, struct ring *r
     return ring_pin(ring, device, err);
 }
 
-coll_status ring_renew(struct coll_client *client, struct ring *ring, struct error *err)
+static coll_status ring_renew_one(struct coll_client *client, struct ring *ring, struct error *err)
 {
     if (!ring->memory.device && !ring->pinned_for)
         ring_clear(client, ring);
@@ -103,9 +119,22 @@ coll_status ring_renew(struct coll_client *client, struct ring *ring, struct err
                                : error_set(err, COLL_ERR_DEVICE, "colld can no longer use the GPU");
 }
 
+coll_status ring_renew(struct coll_client *client, struct ring *ring, struct error *err)
+{
+    for (; ring; ring = ring->larger)
+        if (ring_renew_one(client, ring, err))
+            return err->status;
+    return COLL_OK;
+}
+
 void ring_clear(struct coll_client *client, struct ring *ring)
 {
-    ring_unpin(ring);
-    allocation_destroy(client, &ring->memory);
+    for (struct ring *each = ring, *next; each; each = next) {
+        next = each->larger;
+        ring_unpin(each);
+        allocation_destroy(client, &each->memory);
+        if (each != ring)
+            free(each);
+    }
     *ring = (struct ring){0};
 }

@@ -13,7 +13,8 @@ struct ring {
     uint64_t slot_bytes; /* over all of a buffer's blocks */
     uint64_t cursor;     /* for the direct lane */
     struct client_device *pinned_for;
-    char *mapped; /* for kernels, if it is pinned */
+    char *mapped;        /* for kernels, if it is pinned */
+    struct ring *larger; /* see ring_widen(); it is renewed and cleared with this one */
 };
 
 /* A rank may have thousands of peers, so its small sends and receives have tiny rings. */
@@ -39,6 +40,11 @@ coll_status ring_create(struct coll_comm *comm, uint32_t op_queue, enum ring_kin
 /* The same, for a ring whose slot_bytes are set. */
 coll_status ring_allocate(struct coll_client *client, struct client_device *device, bool pinned,
                           struct ring *ring, struct error *err);
+/*
+ * Returns a ring like this one whose slots are at least so long, or its largest if there is no
+ * memory for that. All stay, since streams and graphs may be using them.
+ */
+struct ring *ring_widen(struct coll_client *client, struct ring *ring, uint64_t slot_bytes);
 /* After a repair. One that a graph may use keeps its address, and any other is cleared. */
 coll_status ring_renew(struct coll_client *client, struct ring *ring, struct error *err);
 void ring_clear(struct coll_client *client, struct ring *ring);

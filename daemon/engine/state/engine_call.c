@@ -167,7 +167,7 @@ static coll_status call_check_buffer(struct engine_call *call, enum side side, u
     uint64_t span = shape_span(&call->shapes[side], request->signature.dtype);
     uint64_t slot = buffer->slot_bytes, other_slot = request->buffers[!side].slot_bytes;
     if (slot) {
-        if (slot != power_of_two_floor(slot) || slot > 1024 * MIB || !span ||
+        if (slot != power_of_two_floor(slot) || slot > MAX_SLOT_BYTES || !span ||
             slot < call_least_slot(call, size, span) || (other_slot && other_slot != slot))
             return error_set(err, COLL_ERR_INVALID, "a ring's slots have a wrong size");
         span = slot * RING_SLOTS * call->shapes[side].blocks;

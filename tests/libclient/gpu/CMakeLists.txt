@@ -46,6 +46,7 @@ colld_gpu_topology(two-queues "queue-;copies-;group-meets-single" SIMULATED_MPS=
 colld_gpu_topology(closed-gpu-queues "queue-group-meets-any-order/aa;copies-"
                    COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1)
 colld_gpu_topology(small-gpu "queue-group-needs-room;queue-graphs-share-room" SIMULATED_MEMORY_MIB=64)
+colld_gpu_topology(shallow-queues queue-long-send SIMULATED_QUEUE_DEPTH=160)
 colld_gpu_topology(mapping-waits experts-late SIMULATED_MPS=1 SIMULATED_MAPPING_WAITS=1)
 colld_gpu_topology(lone-gpus "free-waits-for-the-daemon;zero-copy-between-gpus" SIMULATED_GPUS=2
                    SIMULATED_PEER_ACCESS=0 COLLD_TEST_ROTATE_GPUS=2 COLLD_TEST_VISIBLE_GPUS=1)

@@ -101,9 +101,19 @@ void kernels_join_with(struct test_rank *self, uint32_t flags)
         rank_join(self, "kernels", &(coll_comm_options){.flags = flags, .tuning = ONLY_KERNELS}));
 }
 
-long simulator_count(const struct test_rank *self, const char *function)
+static void *simulator_find(const char *function)
 {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-    unsigned (*ask)(void) = driver ? dlsym(driver, function) : NULL;
+    return driver ? dlsym(driver, function) : NULL;
+}
+
+bool gpu_is_simulated(void)
+{
+    return simulator_find("simulated_open_imports");
+}
+
+long simulator_count(const struct test_rank *self, const char *function)
+{
+    unsigned (*ask)(void) = simulator_find(function);
     return ask && kernels_run_calls(self) ? (long)ask() : -1;
 }

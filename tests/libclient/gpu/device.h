@@ -42,6 +42,8 @@ static inline void kernels_join(struct test_rank *self)
     kernels_join_with(self, 0);
 }
 
+bool gpu_is_simulated(void);
+
 /* Only the simulator counts. Returns -1 elsewhere, and where the daemon makes the calls. */
 long simulator_count(const struct test_rank *self, const char *function);
 

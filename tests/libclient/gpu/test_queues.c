@@ -327,6 +327,37 @@ static void test_graphs_share_their_staging(struct test_rank *self)
     trial_release(&shift);
 }
 
+static void byte_check(const uint8_t *address, uint8_t expected)
+{
+    uint8_t found = 0;
+    memory_pooled.copy(&found, address, 1);
+    CHECK_THAT(found == expected, "a byte is %d, not %d", found, expected);
+}
+
+/* The receive comes only once the send has returned. Each 16 MiB of the message are alike. */
+static void test_long_send_returns(struct test_rank *self)
+{
+    const size_t piece = 16 * MIB;
+    size_t pieces = suite_setting("SIMULATED_QUEUE_DEPTH", 0) ? 17 : gpu_is_simulated() ? 1 : 256;
+    coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
+    struct buffer buffer;
+    buffer_allocate(&buffer, &memory_pooled, self->client, pieces * piece);
+    for (size_t i = 0; self->rank == 0 && i < pieces; i++)
+        CHECK_GPU(
+            device.driver->memory_fill(buffer.base + i * piece, (uint8_t)i, piece, call.stream));
+    if (self->rank == 0)
+        CHECK_OK(coll_send(self->comm, buffer.base, buffer.bytes, COLL_UINT8, 1, &call));
+    rank_meet(self);
+    if (self->rank == 1)
+        CHECK_OK(coll_recv(self->comm, buffer.base, buffer.bytes, COLL_UINT8, 0, &call));
+    CHECK_OK(coll_comm_flush(self->comm));
+    for (size_t i = 0; i < pieces; i++) {
+        byte_check(buffer.base + i * piece, (uint8_t)i);
+        byte_check(buffer.base + (i + 1) * piece - 1, (uint8_t)i);
+    }
+    buffer_release(&buffer);
+}
+
 const struct test queue_tests[] = {
     {"queue-group-meets-any-order", test_group_meets_any_order, "aa AA AB", 0},
     {"queue-replay-meets-any-order", test_replay_meets_any_order, "aa AA", 0},
@@ -335,6 +366,7 @@ const struct test queue_tests[] = {
     {"queue-first-group-returns", test_first_group_returns, "AA", 0},
     {"queue-group-needs-room", test_no_room_for_a_group, "AA", 0},
     {"queue-graphs-share-room", test_graphs_share_their_staging, "AA", 0},
+    {"queue-long-send-returns", test_long_send_returns, "aa", 0},
     {"copies-request-follows-a-group", test_request_follows_a_group, "AA", 0},
     {"copies-request-passes-a-stream", test_request_passes_a_stream, "AA", TEST_UNJOINED},
     {"copies-streams-pass-each-other", test_streams_pass_each_other, "AA", 0},

@@ -53,6 +53,7 @@ static int machine_start(void)
     machine.direct_threads =
         (unsigned)power_of_two_floor(max_u64(setting("SIMULATED_BLOCK_THREADS", 2, 512), 1));
     machine.queues = (unsigned)setting("CUDA_DEVICE_MAX_CONNECTIONS", 0, MAX_QUEUES);
+    machine.queue_depth = setting("SIMULATED_QUEUE_DEPTH", 0, 65536);
     machine.mps = setting("SIMULATED_MPS", 0, 1);
     machine.peer_access = setting("SIMULATED_PEER_ACCESS", 1, 1);
     machine.stale_imports = setting("SIMULATED_STALE_IMPORTS", 0, 1);

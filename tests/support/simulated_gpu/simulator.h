@@ -35,6 +35,7 @@ struct machine {
     int physical_ids[MAX_GPUS]; /* by ordinal: the number that all processes know the GPU by */
     bool mps, peer_access, refuse_context, mapping_waits, stale_imports;
     uint32_t enabled_peers[MAX_GPUS]; /* bit n: this process lets the device use memory of n */
+    uint64_t queue_depth;             /* of a stream, or 0 */
     uint64_t memory_bytes;
     char name[64];
 };

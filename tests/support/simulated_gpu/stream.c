@@ -140,6 +140,17 @@ static void stream_order_with_legacy(struct stream *stream)
             stream_append_after(legacy, stream_mark(other));
 }
 
+static void stream_await_room(const struct stream *stream)
+{
+    uint64_t count = 0;
+    struct mark oldest = {0};
+    list_for_each(struct work, work, &stream->queue, node)
+        if (!count++)
+            oldest = (struct mark){stream->id, work->serial};
+    if (count >= machine.queue_depth)
+        mark_wait(oldest);
+}
+
 int stream_submit(struct stream *stream, const struct work *work)
 {
     if (stream->capture)
@@ -147,6 +158,8 @@ int stream_submit(struct stream *stream, const struct work *work)
     int error = capture_forbid_legacy(stream);
     if (error)
         return error;
+    if (machine.queue_depth)
+        stream_await_room(stream);
     stream_order_with_legacy(stream);
     if (work)
         stream_append(stream, work);
