@@ -24,6 +24,7 @@ enum answer_bit {
     ANSWERED = 1,
     ANSWER_YES = 2,
     ANSWER_CONCURRENT = 4,
+    ANSWER_HAS_QUEUES = 8, /* more than one */
 };
 
 struct p2p_vote {
@@ -46,7 +47,8 @@ static coll_status p2p_vote(struct coll_comm *comm, enum vote_stage stage, bool 
 {
     struct p2p_vote vote = {&comm->shm, stage, 0};
     comm->rank_block->peer_info.answers[stage] =
-        ANSWERED | (yes ? ANSWER_YES : 0) | (more ? ANSWER_CONCURRENT : 0);
+        ANSWERED | (yes ? ANSWER_YES : 0) | (more ? ANSWER_CONCURRENT : 0) |
+        (comm->device->info.queues != 1 ? ANSWER_HAS_QUEUES : 0);
     shm_wake(&comm->shm, EVERY_MEMBER);
     bool complete = comm_await(comm, vote_is_complete, &vote,
                                deadline_after(comm->params.options.join_timeout_ms), true);
@@ -103,7 +105,7 @@ static bool machine_find(const struct shm *shm, struct gpu_machine *machine)
 /*
  * Leaves *most_bytes 0 if the lane does not pay. Kernels that wait for each other in time slices
  * take milliseconds. On a shared GPU, the daemon's one kernel moves half the bytes. But a stream
- * that waits for that holds a hardware queue, which a rank with only one cannot spare.
+ * that waits for the daemon holds a hardware queue, which a rank with only one cannot spare.
  */
 static coll_status p2p_decide(struct coll_comm *comm, struct gpu_machine *machine,
                               uint64_t *most_bytes, struct error *err)
@@ -115,15 +117,14 @@ static coll_status p2p_decide(struct coll_comm *comm, struct gpu_machine *machin
                  device->info.concurrent, &ranks, err))
         return err->status;
     if (!machine_find(&comm->shm, machine) ||
-        (machine->sharers > 1 && !(ranks & ANSWER_CONCURRENT)))
+        (machine->sharers > 1 && !(ranks & ANSWER_CONCURRENT) && ranks & ANSWER_HAS_QUEUES))
         return COLL_OK;
     machine->pinned |= !(ranks & ANSWER_YES);
     *most_bytes = UINT64_MAX;
-    if (machine->sharers == 1 || comm->nodes > 1)
+    if (machine->sharers == 1 || comm->nodes > 1 || !(ranks & ANSWER_HAS_QUEUES))
         return COLL_OK;
     if (memory_probe(comm->client, device, err) ||
-        p2p_vote(comm, STAGE_DAEMON, !device->closed && device->info.queues != 1,
-                 device->daemon_concurrent, &daemon, err))
+        p2p_vote(comm, STAGE_DAEMON, !device->closed, device->daemon_concurrent, &daemon, err))
         return err->status;
     uint64_t from = comm->tuning.from[SWITCH_DAEMON_LANE_GPU];
     if (daemon & ANSWER_YES && daemon & ANSWER_CONCURRENT && from < SWITCH_NEVER)

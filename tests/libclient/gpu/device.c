@@ -64,7 +64,8 @@ bool kernels_run_calls(const struct test_rank *self)
     for (int rank = 0; rank < self->size; rank++)
         members += self->nodes[rank] == self->nodes[self->rank];
     return members == 1 || !gpu_is_shared(self) ||
-           (device.concurrent && !suite_setting("COLLD_TEST_HIP_EVERY", 0));
+           ((device.concurrent || suite_setting("CUDA_DEVICE_MAX_CONNECTIONS", 0) == 1) &&
+            !suite_setting("COLLD_TEST_HIP_EVERY", 0));
 }
 
 static void doze(void *milliseconds)

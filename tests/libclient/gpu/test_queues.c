@@ -334,6 +334,25 @@ static void byte_check(const uint8_t *address, uint8_t expected)
     CHECK_THAT(found == expected, "a byte is %d, not %d", found, expected);
 }
 
+/* The receives follow on another stream. A real queue's kernels overlap, so there the sends may
+ * wait. */
+static void test_crossed_sends(struct test_rank *self)
+{
+    const size_t bytes = gpu_is_simulated() ? 4 : 32 * MIB;
+    coll_call first = {sizeof first, COLL_ON_STREAM, .stream = device.streams[0]};
+    coll_call second = {sizeof second, COLL_ON_STREAM, .stream = device.streams[1]};
+    struct buffer buffer;
+    buffer_allocate(&buffer, &memory_device, self->client, 2 * bytes);
+    CHECK_GPU(
+        device.driver->memory_fill(buffer.base, (uint8_t)(1 + self->rank), bytes, first.stream));
+    CHECK_GPU(device.driver->stream_synchronize(first.stream));
+    CHECK_OK(coll_send(self->comm, buffer.base, bytes, COLL_UINT8, !self->rank, &first));
+    CHECK_OK(coll_recv(self->comm, buffer.base + bytes, bytes, COLL_UINT8, !self->rank, &second));
+    CHECK_OK(coll_comm_flush(self->comm));
+    byte_check(buffer.base + 2 * bytes - 1, (uint8_t)(2 - self->rank));
+    buffer_release(&buffer);
+}
+
 /* The receive comes only once the send has returned. Each 16 MiB of the message are alike. */
 static void test_long_send_returns(struct test_rank *self)
 {
@@ -366,6 +385,7 @@ const struct test queue_tests[] = {
     {"queue-first-group-returns", test_first_group_returns, "AA", 0},
     {"queue-group-needs-room", test_no_room_for_a_group, "AA", 0},
     {"queue-graphs-share-room", test_graphs_share_their_staging, "AA", 0},
+    {"queue-crossed-sends", test_crossed_sends, "aa", 0},
     {"queue-long-send-returns", test_long_send_returns, "aa", 0},
     {"copies-request-follows-a-group", test_request_follows_a_group, "AA", 0},
     {"copies-request-passes-a-stream", test_request_passes_a_stream, "AA", TEST_UNJOINED},
