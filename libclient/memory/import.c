@@ -43,6 +43,11 @@ static bool device_lacks(struct client_device *device, uint64_t bytes)
     return !guard.error && !guard.driver->memory_available(&available) && available < bytes;
 }
 
+bool device_has_room(struct client_device *device, uint64_t bytes)
+{
+    return !device_lacks(device, bytes + ROOM_TO_STAGE);
+}
+
 enum import_term { IMPORT_NONE, IMPORT_BRIEF, IMPORT_KEPT };
 
 static bool import_should_be_brief(const struct allocation *allocation)
@@ -55,7 +60,7 @@ static bool import_should_be_brief(const struct allocation *allocation)
 static bool use_may_stage(struct import_use use)
 {
     return !use.stages_whole && (use.is_captured || use.bytes <= MOST_STAGED) &&
-           !device_lacks(use.device, ROOM_TO_STAGE);
+           device_has_room(use.device, 0);
 }
 
 /* Sets the charge of this copy of the entry, if the import needs a new one. */

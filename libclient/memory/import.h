@@ -34,3 +34,6 @@ struct import_charge *memory_hold_charge(struct coll_client *client, const void 
  * last use was well before `drained`: a time by which all earlier calls had ended, or 0.
  */
 void memory_sweep(struct coll_client *client, uint64_t drained);
+
+/* Whether staging that is not strictly needed may take so much of the GPU. */
+bool device_has_room(struct client_device *device, uint64_t bytes);

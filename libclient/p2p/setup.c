@@ -102,6 +102,14 @@ static bool machine_find(const struct shm *shm, struct gpu_machine *machine)
     return true;
 }
 
+static bool any_is_concurrent(const struct shm *shm)
+{
+    for (uint32_t member = 0; member < shm->members; member++)
+        if (shm->rank_blocks[member].peer_info.answers[STAGE_IDENTITY] & ANSWER_CONCURRENT)
+            return true;
+    return false;
+}
+
 /*
  * Leaves *most_bytes 0 if the lane does not pay. Kernels that wait for each other in time slices
  * take milliseconds. On a shared GPU, the daemon's one kernel moves half the bytes. But a stream
@@ -119,6 +127,8 @@ static coll_status p2p_decide(struct coll_comm *comm, struct gpu_machine *machin
     if (!machine_find(&comm->shm, machine) ||
         (machine->sharers > 1 && !(ranks & ANSWER_CONCURRENT) && ranks & ANSWER_HAS_QUEUES))
         return COLL_OK;
+    if (!any_is_concurrent(&comm->shm)) /* Each has the whole GPU in its turn. */
+        machine->sharers = 1;
     machine->pinned |= !(ranks & ANSWER_YES);
     *most_bytes = UINT64_MAX;
     if (machine->sharers == 1 || comm->nodes > 1 || !(ranks & ANSWER_HAS_QUEUES))

@@ -10,7 +10,8 @@
  * Each round is a few operations on the stream. The driver queues about a thousand, and then holds
  * the caller until the peer comes, which may need that caller's next call.
  */
-#define MOST_STREAM_ROUNDS 64
+#define MOST_STREAM_OPERATIONS 192
+#define SPAN_OVER_RING 8
 
 static coll_status proxy_import(struct call *call, enum side side, struct error *err)
 {
@@ -63,13 +64,20 @@ static enum ring_kind proxy_ring_kind(const struct call *call)
     return small ? RING_GPU_SMALL : RING_GPU_LARGE;
 }
 
-static void proxy_bound_rounds(struct call *call)
+static void proxy_bound_rounds(struct call *call, const bool staged[SIDE_COUNT])
 {
     const struct signature *signature = &call->spec.signature;
     uint64_t longest = shapes_longest(call->spec.shapes) * dtype_size(signature->dtype);
     uint64_t chunk = plan_chunk_bytes(signature, call->op_queue->size, call->ring->slot_bytes);
+    uint64_t operations = 2, span = 0; /* A round has a signal, a wait and a copy for each block. */
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        operations += staged[side] ? call->spec.shapes[side].blocks : 0;
+        span = max_u64(span, staged[side] ? call->spec.operands[side].span : 0);
+    }
+    uint64_t most = min_u64(span / SPAN_OVER_RING / SIDE_COUNT / RING_SLOTS, MAX_SLOT_BYTES);
     uint64_t slot_bytes = call->ring->slot_bytes;
-    for (; divide_up(longest, chunk) > MOST_STREAM_ROUNDS && slot_bytes < MAX_SLOT_BYTES;
+    for (;
+         divide_up(longest, chunk) * operations > MOST_STREAM_OPERATIONS && 2 * slot_bytes <= most;
          chunk *= 2)
         slot_bytes *= 2;
     call->ring = ring_widen(call->comm->client, call->ring, slot_bytes);
@@ -89,7 +97,7 @@ static coll_status proxy_place(struct call *call, struct error *err)
                       err))
         return err->status;
     if (call->spec.mode == MODE_STREAM && call->device)
-        proxy_bound_rounds(call);
+        proxy_bound_rounds(call, staged);
     for (int side = 0; side < SIDE_COUNT; side++) {
         struct placed_buffer *buffer = &call->proxy.request.buffers[side];
         if (!staged[side])

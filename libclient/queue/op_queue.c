@@ -43,8 +43,10 @@ static void op_queue_begin(const struct coll_comm *comm, struct op_queue *op_que
 
 static void op_queue_free(struct coll_comm *comm, struct op_queue *op_queue)
 {
-    for (int kind = 0; kind < RING_KIND_COUNT; kind++)
+    for (int kind = 0; kind < RING_KIND_COUNT; kind++) {
         ring_clear(comm->client, &op_queue->rings[kind]);
+        ring_clear_larger(comm->client, &op_queue->rings[kind]);
+    }
     runner_clear(&op_queue->on_host);
     runner_clear(&op_queue->on_stream);
     free(op_queue->peers);

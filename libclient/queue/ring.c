@@ -1,5 +1,6 @@
 #include "libclient/queue/ring.h"
 
+#include "libclient/memory/import.h"
 #include "libclient/memory/memory.h"
 
 #include <sys/mman.h>
@@ -58,19 +59,38 @@ coll_status ring_allocate(struct coll_client *client, struct client_device *devi
     return device && !place ? ring_pin(ring, device, err) : COLL_OK;
 }
 
+/* If the daemon refuses GPU memory, it stays without slots: freeing would wait for the streams. */
+static void ring_add_larger(struct coll_client *client, struct ring *ring, uint64_t slot_bytes)
+{
+    struct error ignored;
+    struct ring *larger = calloc(1, sizeof *larger);
+    if (!larger)
+        return;
+    larger->slot_bytes = slot_bytes;
+    larger->memory = (struct allocation){.bytes = ring_offset(larger, SIDE_COUNT),
+                                         .device = ring->memory.device,
+                                         .owner = OWNER_LIBRARY};
+    if (ring->pinned_for ? ring_allocate(client, ring->pinned_for, true, larger, &ignored)
+                         : !device_has_room(ring->memory.device, larger->memory.bytes) ||
+                               allocation_fill(client, &larger->memory, &ignored)) {
+        ring_clear(client, larger);
+        free(larger);
+        return;
+    }
+    if (!ring->pinned_for)
+        allocation_export(client, &larger->memory, &ignored);
+    larger->slot_bytes = larger->memory.region ? slot_bytes : 0;
+    ring->larger = larger;
+}
+
 struct ring *ring_widen(struct coll_client *client, struct ring *ring, uint64_t slot_bytes)
 {
-    while (ring->slot_bytes < slot_bytes && ring->larger)
-        ring = ring->larger;
-    struct ring *larger = ring->slot_bytes < slot_bytes ? calloc(1, sizeof *larger) : NULL;
-    if (!larger)
-        return ring;
-    larger->slot_bytes = slot_bytes;
-    if (!ring_allocate(client, ring->pinned_for ?: ring->memory.device, ring->pinned_for, larger,
-                       &(struct error){0}))
-        return ring->larger = larger;
-    ring_clear(client, larger);
-    free(larger);
+    for (; ring->slot_bytes < slot_bytes; ring = ring->larger) {
+        if (!ring->larger)
+            ring_add_larger(client, ring, slot_bytes);
+        if (!ring->larger || !ring->larger->slot_bytes)
+            break;
+    }
     return ring;
 }
 
@@ -129,12 +149,15 @@ coll_status ring_renew(struct coll_client *client, struct ring *ring, struct err
 
 void ring_clear(struct coll_client *client, struct ring *ring)
 {
-    for (struct ring *each = ring, *next; each; each = next) {
-        next = each->larger;
-        ring_unpin(each);
-        allocation_destroy(client, &each->memory);
-        if (each != ring)
-            free(each);
+    ring_unpin(ring);
+    allocation_destroy(client, &ring->memory);
+    *ring = (struct ring){.larger = ring->larger};
+}
+
+void ring_clear_larger(struct coll_client *client, struct ring *ring)
+{
+    for (struct ring *larger; (larger = ring->larger); free(larger)) {
+        ring_clear(client, larger);
+        ring->larger = larger->larger;
     }
-    *ring = (struct ring){0};
 }

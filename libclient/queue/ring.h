@@ -14,7 +14,7 @@ struct ring {
     uint64_t cursor;     /* for the direct lane */
     struct client_device *pinned_for;
     char *mapped;        /* for kernels, if it is pinned */
-    struct ring *larger; /* see ring_widen(); it is renewed and cleared with this one */
+    struct ring *larger; /* see ring_widen(); it is renewed with this one */
 };
 
 /* A rank may have thousands of peers, so its small sends and receives have tiny rings. */
@@ -48,6 +48,7 @@ struct ring *ring_widen(struct coll_client *client, struct ring *ring, uint64_t 
 /* After a repair. One that a graph may use keeps its address, and any other is cleared. */
 coll_status ring_renew(struct coll_client *client, struct ring *ring, struct error *err);
 void ring_clear(struct coll_client *client, struct ring *ring);
+void ring_clear_larger(struct coll_client *client, struct ring *ring);
 
 static inline uint64_t ring_offset(const struct ring *ring, enum side side)
 {

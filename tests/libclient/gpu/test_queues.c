@@ -346,10 +346,11 @@ static void test_crossed_sends(struct test_rank *self)
     CHECK_GPU(
         device.driver->memory_fill(buffer.base, (uint8_t)(1 + self->rank), bytes, first.stream));
     CHECK_GPU(device.driver->stream_synchronize(first.stream));
-    CHECK_OK(coll_send(self->comm, buffer.base, bytes, COLL_UINT8, !self->rank, &first));
-    CHECK_OK(coll_recv(self->comm, buffer.base + bytes, bytes, COLL_UINT8, !self->rank, &second));
+    CHECK_OK(coll_send(self->comm, buffer.base, bytes, COLL_UINT8, self->rank ^ 1, &first));
+    CHECK_OK(
+        coll_recv(self->comm, buffer.base + bytes, bytes, COLL_UINT8, self->rank ^ 1, &second));
     CHECK_OK(coll_comm_flush(self->comm));
-    byte_check(buffer.base + 2 * bytes - 1, (uint8_t)(2 - self->rank));
+    byte_check(buffer.base + 2 * bytes - 1, (uint8_t)(1 + (self->rank ^ 1)));
     buffer_release(&buffer);
 }
 
@@ -385,7 +386,7 @@ const struct test queue_tests[] = {
     {"queue-first-group-returns", test_first_group_returns, "AA", 0},
     {"queue-group-needs-room", test_no_room_for_a_group, "AA", 0},
     {"queue-graphs-share-room", test_graphs_share_their_staging, "AA", 0},
-    {"queue-crossed-sends", test_crossed_sends, "aa", 0},
+    {"queue-crossed-sends", test_crossed_sends, "aa aaaaaaaa", 0},
     {"queue-long-send-returns", test_long_send_returns, "aa", 0},
     {"copies-request-follows-a-group", test_request_follows_a_group, "AA", 0},
     {"copies-request-passes-a-stream", test_request_passes_a_stream, "AA", TEST_UNJOINED},
