@@ -302,12 +302,11 @@ coll_status rpc_call_cancellable(struct rpc_client *rpc, Colld__Rpc *message, ui
                         expected, response, err);
 }
 
-coll_status rpc_call_with_fd(struct rpc_client *rpc, Colld__Rpc *message, int fd,
+coll_status rpc_call_with_fd(struct rpc_client *rpc, Colld__Rpc *message, int fd, uint64_t timeout,
                              Colld__Reply__BodyCase expected, struct rpc_reply *response,
                              struct error *err)
 {
-    return rpc_exchange(rpc, message, (struct caller){.fd = fd}, RPC_TIMEOUT, expected, response,
-                        err);
+    return rpc_exchange(rpc, message, (struct caller){.fd = fd}, timeout, expected, response, err);
 }
 
 static coll_status rpc_connect(struct rpc_client *rpc, struct error *err)

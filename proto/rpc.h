@@ -77,8 +77,8 @@ coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeo
                      Colld__Reply__BodyCase expected, struct rpc_reply *response,
                      struct error *err);
 
-/* The same within RPC_TIMEOUT, for a message that comes with a descriptor. */
-coll_status rpc_call_with_fd(struct rpc_client *rpc, Colld__Rpc *message, int fd,
+/* The same, for a message that comes with a descriptor. */
+coll_status rpc_call_with_fd(struct rpc_client *rpc, Colld__Rpc *message, int fd, uint64_t timeout,
                              Colld__Reply__BodyCase expected, struct rpc_reply *response,
                              struct error *err);
 

@@ -82,39 +82,29 @@ coll_status client_await_daemon(struct coll_client *client, struct error *err)
     return COLL_OK;
 }
 
-/* Whether a call that was made on that connection should be made again, on the next. */
-static bool client_may_repeat(struct coll_client *client, uint32_t generation, coll_status *status,
-                              struct error *err)
+coll_status client_call_with_fd(struct coll_client *client, Colld__Rpc__BodyCase body_case,
+                                void *body, int fd, uint64_t timeout,
+                                Colld__Reply__BodyCase expected, struct rpc_reply *reply,
+                                struct error *err)
 {
-    return *status == COLL_ERR_DAEMON && client->reattach.comms &&
-           (rpc_is_broken(&client->rpc) || generation != client->rpc.generation) &&
-           !(*status = client_await_daemon(client, err));
+    for (;;) {
+        uint32_t generation = client->rpc.generation;
+        Colld__Rpc message = rpc_with(body_case, body);
+        coll_status status =
+            rpc_call_with_fd(&client->rpc, &message, fd, timeout, expected, reply, err);
+        if (status != COLL_ERR_DAEMON || !client->reattach.comms ||
+            (!rpc_is_broken(&client->rpc) && generation == client->rpc.generation))
+            return status;
+        if ((status = client_await_daemon(client, err)))
+            return status;
+    }
 }
 
 coll_status client_call(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
                         uint64_t timeout, Colld__Reply__BodyCase expected, struct rpc_reply *reply,
                         struct error *err)
 {
-    for (;;) {
-        uint32_t generation = client->rpc.generation;
-        coll_status status =
-            client_call_once(client, body_case, body, timeout, expected, reply, err);
-        if (!client_may_repeat(client, generation, &status, err))
-            return status;
-    }
-}
-
-coll_status client_share(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
-                         int fd, bool repeats, struct rpc_reply *reply, struct error *err)
-{
-    for (;;) {
-        uint32_t generation = client->rpc.generation;
-        Colld__Rpc message = rpc_with(body_case, body);
-        coll_status status =
-            rpc_call_with_fd(&client->rpc, &message, fd, REPLY(REGION), reply, err);
-        if (!repeats || !client_may_repeat(client, generation, &status, err))
-            return status;
-    }
+    return client_call_with_fd(client, body_case, body, -1, timeout, expected, reply, err);
 }
 
 void client_wake_progress_thread(struct coll_client *client)

@@ -75,17 +75,19 @@ coll_status client_check(const struct coll_client *client, const char *function)
 coll_status client_send(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
                         struct error *err);
 
-/* If the daemon is lost and the client would reattach, the first asks the next daemon instead. */
+/* If the daemon is lost and the client would reattach, these ask the next daemon instead. */
 coll_status client_call(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
                         uint64_t timeout, Colld__Reply__BodyCase expected, struct rpc_reply *reply,
                         struct error *err);
+coll_status client_call_with_fd(struct coll_client *client, Colld__Rpc__BodyCase body_case,
+                                void *body, int fd, uint64_t timeout,
+                                Colld__Reply__BodyCase expected, struct rpc_reply *reply,
+                                struct error *err);
+
+/* This one does not. */
 coll_status client_call_once(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
                              uint64_t timeout, Colld__Reply__BodyCase expected,
                              struct rpc_reply *reply, struct error *err);
-
-/* As either of those, for a call that gives a region and may come with a descriptor. */
-coll_status client_share(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
-                         int fd, bool repeats, struct rpc_reply *reply, struct error *err);
 
 /* Returns at once unless the daemon is lost. It waits for the next if the client would reattach. */
 coll_status client_await_daemon(struct coll_client *client, struct error *err);

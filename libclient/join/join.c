@@ -122,7 +122,8 @@ coll_status comm_reattach(struct coll_comm *comm, struct rpc_client *fresh, stru
     message.body_case = RPC(JOIN);
     message.join = &join;
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
-    if (rpc_call_with_fd(fresh, &message, comm->presence->fd, REPLY(JOINED), &reply, err))
+    if (rpc_call_with_fd(fresh, &message, comm->presence->fd, RPC_TIMEOUT, REPLY(JOINED), &reply,
+                         err))
         return err->status;
     /* Other threads ring it without a lock, so its number stays. */
     if (dup3(reply.fds[0], comm->doorbell, O_CLOEXEC) < 0)

@@ -28,11 +28,15 @@ void region_release_and_wait(struct coll_client *client, uint64_t region)
 uint64_t region_deposit(struct coll_client *client, struct client_device *device, void *base)
 {
     Colld__Deposit deposit = COLLD__DEPOSIT__INIT;
+    Colld__Rpc message = COLLD__RPC__INIT;
+    message.body_case = RPC(DEPOSIT);
+    message.deposit = &deposit;
     CLEANUP(close_fd) int fd = -1;
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
     DEVICE_GUARD(guard, device);
     if (guard.error || guard.driver->virtual_export(base, &fd) ||
-        client_share(client, RPC(DEPOSIT), &deposit, fd, false, &reply, &(struct error){0}))
+        rpc_call_with_fd(&client->rpc, &message, fd, RPC_TIMEOUT, REPLY(REGION), &reply,
+                         &(struct error){0}))
         return 0;
     return reply.reply->region->id;
 }
@@ -79,7 +83,8 @@ coll_status allocation_export(struct coll_client *client, struct allocation *all
     else
         import.ipc_handle = (ProtobufCBinaryData){sizeof handle, handle};
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
-    if (client_share(client, RPC(IMPORT), &import, fd, true, &reply, err))
+    if (client_call_with_fd(client, RPC(IMPORT), &import, fd, RPC_TIMEOUT, REPLY(REGION), &reply,
+                            err))
         return err->status == COLL_ERR_DAEMON ? err->status : COLL_OK;
     allocation->region = reply.reply->region->id;
     allocation->generation = reply.generation;

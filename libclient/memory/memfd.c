@@ -53,7 +53,7 @@ coll_status memfds_restore(struct coll_client *client, struct rpc_client *fresh,
         message.body_case = RPC(RESTORE);
         message.restore = &region;
         if (memfd->refused ||
-            !rpc_call_with_fd(fresh, &message, memfd->fd, REPLY(REGION), NULL, err))
+            !rpc_call_with_fd(fresh, &message, memfd->fd, RPC_TIMEOUT, REPLY(REGION), NULL, err))
             continue;
         if (err->status == COLL_ERR_DAEMON)
             return err->status;

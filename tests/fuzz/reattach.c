@@ -100,8 +100,8 @@ static void member_reattach(struct job *job, uint32_t member, struct input *inpu
     Colld__Join *join = member_invent(job, member, &colld__join__descriptor, input);
     join->reattach += !join->reattach; /* Another join could wait for long. */
     if (!rpc_call_with_fd(&job->clients[member], RPC(JOIN, join, join),
-                          job_choose_file(job, job->segment, input), COLLD__REPLY__BODY_JOINED,
-                          &reply, &(struct error){0})) {
+                          job_choose_file(job, job->segment, input), RPC_TIMEOUT,
+                          COLLD__REPLY__BODY_JOINED, &reply, &(struct error){0})) {
         close_fd(&job->doorbell);
         job->doorbell = dup(reply.fds[0]);
     }
@@ -112,8 +112,8 @@ static void member_restore(struct job *job, uint32_t member, struct input *input
 {
     Colld__Region *region = member_invent(job, member, &colld__region__descriptor, input);
     rpc_call_with_fd(&job->clients[member], RPC(RESTORE, restore, region),
-                     job_choose_file(job, job->region, input), COLLD__REPLY__BODY_REGION, NULL,
-                     &(struct error){0});
+                     job_choose_file(job, job->region, input), RPC_TIMEOUT,
+                     COLLD__REPLY__BODY_REGION, NULL, &(struct error){0});
     colld__region__free_unpacked(region, NULL);
 }
 

@@ -203,7 +203,7 @@ static void descriptor_check(struct rpc_client *rpc, Colld__Rpc *ask, int fd, co
 {
     struct error err = {0};
     coll_status status =
-        rpc_call_with_fd(rpc, ask, fd,
+        rpc_call_with_fd(rpc, ask, fd, RPC_TIMEOUT,
                          ask->body_case == COLLD__RPC__BODY_JOIN ? COLLD__REPLY__BODY_JOINED
                                                                  : COLLD__REPLY__BODY_REGION,
                          NULL, &err);
@@ -262,7 +262,8 @@ static void test_deposits(struct test_rank *self)
                      -1, "needs a descriptor");
 
     CLEANUP(rpc_reply_clear) struct rpc_reply kept = RPC_REPLY_INIT, fetched = RPC_REPLY_INIT;
-    CHECK(!rpc_call_with_fd(&raw.rpc, deposit, memory, COLLD__REPLY__BODY_REGION, &kept, &err));
+    CHECK(!rpc_call_with_fd(&raw.rpc, deposit, memory, RPC_TIMEOUT, COLLD__REPLY__BODY_REGION,
+                            &kept, &err));
     uint64_t id = kept.reply->region->id;
     CHECK(!rpc_call(&raw.rpc,
                     RPC(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, raw.handle, 0, id)),

@@ -124,7 +124,7 @@ static void test_deposit_is_no_buffer(struct test_rank *self)
     raw_rank_join(&raw, rank_daemon(self), &join);
     CLEANUP(rpc_reply_clear) struct rpc_reply kept = RPC_REPLY_INIT;
     CHECK(!rpc_call_with_fd(&raw.rpc, RPC(DEPOSIT, deposit, &(Colld__Deposit)COLLD__DEPOSIT__INIT),
-                            raw.joined.fds[0], COLLD__REPLY__BODY_REGION, &kept,
+                            raw.joined.fds[0], RPC_TIMEOUT, COLLD__REPLY__BODY_REGION, &kept,
                             &(struct error){0}));
     struct request request = raw_rank_request(&raw);
     request.buffers[SIDE_INPUT].region = kept.reply->region->id;
